@@ -1,0 +1,104 @@
+"""What a response says, whether it was returned or raised."""
+
+import functools
+import inspect
+from collections.abc import Coroutine
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+from .._clock import Clock
+from .._streams import MAX_CACHED_TYPES
+from .._waiting import Mode
+from . import hints, probe, tables
+from .verdict import Verdict
+
+plain: set[type] = set()  # types whose instances are never a response and never deferred work
+ordinary: set[type] = set()  # types whose instances are not deferred work, but may have been given `headers`
+
+
+def is_deferred(value: object) -> bool:
+    """Whether the real work has yet to start, and may still fail."""
+    if type(value) is GeneratorType:
+        return inspect.getgeneratorstate(value) == inspect.GEN_CREATED
+    return type(value) is AsyncGeneratorType or issubclass(type(value), Coroutine)
+
+
+@functools.lru_cache(MAX_CACHED_TYPES)
+def _never_a_response(kind: Any) -> bool:
+    for base in kind.__mro__:
+        if probe.package(base.__module__) in tables.SERVER_PACKAGES or base.__module__.startswith(
+            tables.SERVER_MODULES
+        ):
+            return True
+    return not (kind.__dictoffset__ or hasattr(kind, "headers") or hasattr(kind, "__getattr__"))
+
+
+def status_of(value: object) -> int | None:
+    """The status, if the value is a response. Remembers the type for the fast path."""
+    kind: type = type(value)
+    if kind in plain:
+        return None
+    if kind not in ordinary and not issubclass(kind, GeneratorType | AsyncGeneratorType | Coroutine):
+        known = plain if _never_a_response(kind) else ordinary
+        if len(known) >= MAX_CACHED_TYPES:
+            known.clear()
+        known.add(kind)
+        if known is plain:
+            return None
+    if probe.get(value, "headers") is None:
+        return None
+    return probe.as_status(probe.get(value, "status_code")) or probe.as_status(probe.get(value, "status"))
+
+
+def read(source: Any, status: int, clock: Clock, verdict: Verdict) -> None:
+    verdict.status = status
+    verdict.host = host_of(source)
+    headers = probe.headers(probe.first(source, tables.HEADER_PATHS))
+    hint = hints.retry_after(headers, clock.time())
+    transient = status in (408, 429) or status >= 500
+    throttled = status == 429 or probe.get(source, "response", "Error", "Code") in tables.AWS_THROTTLES
+
+    if status in tables.BODY_STATUSES:
+        body = probe.body(source)
+        if status == 409:
+            transient = bool(tables.KEY_IN_USE.match(body))
+        elif tables.SPENT_QUOTA.search(body):
+            transient = throttled = False
+        else:
+            spent, reset = hints.allowance(headers, clock.time())
+            said = tables.THROTTLED_403.search(body)
+            throttled = throttled or spent or hint is not None or bool(said)
+            if throttled and hint is None:
+                hint = reset or (tables.SECONDARY_LIMIT_WAIT if said and said[1] else None)
+
+    transient = transient or throttled
+    for name in tables.SHOULD_RETRY_HEADERS:
+        if status >= 400 and (advice := headers.get(name, "").strip().lower()) in ("true", "false"):
+            transient = advice == "true"
+
+    # A key that is in use means that an earlier request is being applied. A redirect means that one was answered.
+    turned_away = throttled or status == 503 or (400 <= status < 500 and not transient)
+    redirected = probe.first(source, (("history",), ("response", "history")))
+    verdict.applied = not turned_away or (type(redirected) in (list, tuple) and len(redirected) > 0)
+    verdict.transient, verdict.throttled, verdict.hint = transient, throttled, hint or None
+
+
+def host_of(source: Any) -> str | None:
+    return probe.host(probe.get(probe.first(source, tables.REQUEST_PATHS), "url") or probe.get(source, "url"))
+
+
+async def release(response: Any, mode: Mode) -> None:
+    """Hand a discarded response's connection back to its pool. Clients differ in which method works."""
+    for name in ("aclose", "release", "close")[0 if mode.is_async else 1 :]:
+        if await _call(response, name, mode):
+            break
+    await _call(response, "release_conn", mode)
+
+
+async def _call(response: Any, name: str, mode: Mode) -> bool:
+    try:
+        if (method := getattr(response, name, None)) is not None:
+            await mode.resolve(method())
+    except Exception:
+        return False
+    return method is not None

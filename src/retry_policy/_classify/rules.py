@@ -1,0 +1,150 @@
+"""The user's rules, and the order in which they are applied."""
+
+import enum
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from .. import _validate
+from .._ambient import log_callback_error
+from .._clock import Clock
+from .._errors import CallParked
+from . import errors, probe, responses
+from .verdict import Verdict
+
+
+class Preset(enum.Enum):
+    TRANSIENT = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+TRANSIENT = Preset.TRANSIENT
+"""The default rule: failures that are likely to pass, for every known client."""
+
+Rule = type[BaseException] | int | str | Callable[[Any], object] | Preset
+RuleSet = Rule | Collection[Rule]
+
+
+class Rules:
+    __slots__ = ("classes", "exact", "option", "predicates", "statuses", "transient")
+
+    def __init__(self, option: str, given: object) -> None:
+        self.option = option
+        self.transient = False
+        self.classes: tuple[type, ...] = ()
+        self.predicates: tuple[Callable[[Any], object], ...] = ()
+        self.exact: set[int] = set()
+        self.statuses: set[int] = set()
+        for rule in given if is_collection(given) else [given]:  # type: ignore[attr-defined]
+            self._add(rule)
+        self.statuses |= self.exact
+
+    def _add(self, rule: object) -> None:
+        option = self.option
+        if rule is TRANSIENT:
+            self.transient = True
+        elif isinstance(rule, type):
+            if not issubclass(rule, BaseException):
+                raise TypeError(f"{option}: {rule.__name__} is not an exception class")
+            if option == "retry_on" and not issubclass(rule, Exception) and rule is not BaseException:
+                raise ValueError(f"retry_on: {rule.__name__} is not an Exception, so it always passes through")
+            self.classes += (rule,)
+        elif isinstance(rule, int):
+            self.exact.add(_validate.count(f"a status in {option}", rule, 100, 599))
+        elif isinstance(rule, str):
+            if not (match := re.fullmatch(r"([1-5])xx", rule.strip().lower())):
+                raise ValueError(f"{option}: {rule!r} is not a status class such as '5xx'; give one status as an int")
+            self.statuses.update(range(int(match[1]) * 100, int(match[1]) * 100 + 100))
+        elif callable(rule):
+            self.predicates += (_validate.plain_function(f"a predicate in {option}", rule),)
+        else:
+            raise _validate.wrong_type(option, "exception classes, statuses, predicates or TRANSIENT", rule)
+
+    def match(self, error: BaseException | None, verdict: Verdict) -> bool:
+        return (
+            (self.transient and verdict.transient)
+            or isinstance(error, self.classes)
+            or verdict.status in self.statuses
+            or self.ask(error)
+        )
+
+    def ask(self, error: BaseException | None) -> bool:
+        for predicate in self.predicates if error is not None else ():
+            try:
+                if predicate(error):
+                    return True
+            except Exception as problem:
+                log_callback_error(f"a predicate in {self.option}", problem)
+        return False
+
+
+def is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | type)
+
+
+class Classifier:
+    __slots__ = ("never_on", "retry_if_result", "retry_on", "sees_every_result")
+
+    def __init__(
+        self, retry_on: Rules, never_on: Rules | None, retry_if_result: Callable[[Any], object] | None
+    ) -> None:
+        self.retry_on = retry_on
+        self.never_on = never_on
+        self.retry_if_result = retry_if_result
+        self.sees_every_result = retry_if_result is not None or min(retry_on.statuses, default=400) < 400
+
+    def _barred(self, error: BaseException | None, verdict: Verdict) -> bool:
+        if self.never_on is not None and self.never_on.match(error, verdict):
+            return True
+        return (
+            verdict.status in (400, 401) and verdict.status not in self.retry_on.exact and not self.retry_on.ask(error)
+        )
+
+    def error(self, chain: list[BaseException], boundary: BaseException | None, clock: Clock) -> Verdict:
+        error = chain[0]
+        if isinstance(error, BaseExceptionGroup) and (leaves := probe.leaves(error)) != [error]:
+            return self._group(error, leaves, boundary, clock)
+        verdict = errors.read(error, chain, boundary, clock)
+        verdict.retry = not (_parked(chain) or self._barred(error, verdict)) and self.retry_on.match(error, verdict)
+        return verdict
+
+    def _group(
+        self, group: BaseException, leaves: list[BaseException], boundary: BaseException | None, clock: Clock
+    ) -> Verdict:
+        whole = Verdict()
+        named = isinstance(group, self.retry_on.classes) or self.retry_on.ask(group)
+        whole.retry = not self._barred(group, whole)
+        whole.applied = False
+        for leaf in leaves:
+            part = errors.read(leaf, chain := probe.chain(leaf, boundary), boundary, clock)
+            allowed = not (_parked(chain) or self._barred(leaf, part))
+            whole.retry = whole.retry and allowed and (named or self.retry_on.match(leaf, part))
+            whole.applied |= part.applied
+            whole.throttled |= part.throttled
+            whole.unkeyed_write |= part.unkeyed_write
+            whole.hint = max(whole.hint or 0, part.hint or 0) or None
+        return whole
+
+    def result(self, value: Any, status: int | None, clock: Clock) -> Verdict | None:
+        """The verdict on a returned value, or `None` if it is a success."""
+        polled = self.retry_if_result is not None and bool(self.retry_if_result(value))
+        if not polled and (status is None or (status < 400 and status not in self.retry_on.statuses)):
+            return None
+        verdict = Verdict()
+        if status is not None:
+            verdict.response = value
+            responses.read(value, status, clock, verdict)
+        failed = status is not None and status >= 400
+        matched = not self._barred(None, verdict) and self.retry_on.match(None, verdict)
+        verdict.retry = matched or (polled and not (self.never_on and self.never_on.match(None, verdict)))
+        verdict.polling = not (matched and failed)
+        return verdict
+
+
+def _parked(chain: list[BaseException]) -> bool:
+    for link in chain:  # noqa: SIM110 - a generator costs more than the whole check
+        if isinstance(link, CallParked):
+            return True
+    return False

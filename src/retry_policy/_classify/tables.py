@@ -1,0 +1,197 @@
+"""What is known about clients and vendors. A new client is a new row."""
+
+import errno
+import re
+from typing import NamedTuple
+
+
+class Kind(NamedTuple):
+    transient: bool
+    sent: bool  # the request may have reached the server
+    wraps: bool  # an error further down the chain may know better
+
+
+FINAL = Kind(transient=False, sent=True, wraps=False)
+REJECTED = Kind(transient=False, sent=False, wraps=False)  # bad URL, header or certificate
+LOST = Kind(transient=True, sent=True, wraps=False)  # timed out, reset, dropped or truncated
+UNSENT = Kind(transient=True, sent=False, wraps=False)
+CONNECTING = Kind(transient=True, sent=False, wraps=True)
+WRAPPER = Kind(transient=True, sent=True, wraps=True)
+SUSPECT = Kind(transient=False, sent=True, wraps=True)  # final unless what it wraps is transient
+
+# Top-level packages whose classes have the same names and meanings as another's.
+ALIASES = {
+    "anthropic": "openai",
+    "httpcore": "httpx",
+    "httpcore2": "httpx",
+    "httpx2": "httpx",
+    "niquests": "requests",
+    "urllib3_future": "urllib3",
+}
+
+# By top-level package. The first class in an error's MRO that has a row decides.
+_ERRORS: dict[str, dict[Kind, str]] = {
+    "builtins": {LOST: "ConnectionError TimeoutError", UNSENT: "ConnectionRefusedError"},
+    "socket": {UNSENT: "gaierror"},
+    "ssl": {
+        LOST: "SSLEOFError SSLZeroReturnError SSLSyscallError SSLWantReadError SSLWantWriteError",
+        REJECTED: "SSLCertVerificationError",
+        FINAL: "SSLError",
+    },
+    "asyncio": {LOST: "IncompleteReadError"},
+    "trio": {LOST: "TooSlowError"},
+    "http": {LOST: "IncompleteRead BadStatusLine", REJECTED: "InvalidURL"},
+    "urllib": {LOST: "ContentTooShortError", SUSPECT: "URLError"},
+    "urllib3": {
+        LOST: "TimeoutError ProtocolError IncompleteRead",
+        UNSENT: "ConnectTimeoutError EmptyPoolError",
+        WRAPPER: "MaxRetryError ProxyError",
+        SUSPECT: "SSLError",
+        REJECTED: "LocationValueError",
+    },
+    "requests": {
+        LOST: "Timeout ChunkedEncodingError",
+        UNSENT: "ConnectTimeout",
+        WRAPPER: "ConnectionError RetryError",
+        SUSPECT: "SSLError",
+        REJECTED: "InvalidSchema MissingSchema InvalidURL InvalidHeader URLRequired",
+    },
+    "httpx": {
+        LOST: "TimeoutException NetworkError RemoteProtocolError",
+        UNSENT: "ConnectTimeout PoolTimeout",
+        CONNECTING: "ConnectError",
+        REJECTED: "UnsupportedProtocol InvalidURL",
+        FINAL: "LocalProtocolError",
+    },
+    "aiohttp": {
+        LOST: "ClientOSError ClientConnectionResetError ServerDisconnectedError ServerTimeoutError ClientPayloadError",
+        UNSENT: "ClientConnectorError ConnectionTimeoutError",
+        REJECTED: "ClientSSLError ServerFingerprintMismatch InvalidURL NonHttpUrlClientError",
+        FINAL: "HTTPException",  # the server's own answer, raised by a route
+    },
+    "curl_cffi": {
+        LOST: "ConnectionError Timeout IncompleteRead",
+        UNSENT: "DNSError",
+        REJECTED: "SSLError InvalidSchema InvalidURL",
+    },
+    "botocore": {
+        LOST: "ReadTimeoutError ConnectionClosedError IncompleteReadError ResponseStreamingError",
+        UNSENT: "EndpointConnectionError ConnectTimeoutError ProxyConnectionError",
+        SUSPECT: "SSLError HTTPClientError",
+    },
+    "openai": {LOST: "APITimeoutError", WRAPPER: "APIConnectionError"},
+    "stripe": {WRAPPER: "APIConnectionError"},
+    "azure": {
+        LOST: "ServiceResponseTimeoutError IncompleteReadError",
+        WRAPPER: "ServiceRequestError ServiceResponseError",
+    },
+    "httplib2": {UNSENT: "ServerNotFoundError"},
+    "google": {SUSPECT: "RetryError TransportError"},
+    "starlette": {FINAL: "HTTPException"},
+    "werkzeug": {FINAL: "HTTPException"},
+    "litestar": {FINAL: "HTTPException"},
+    "sanic": {FINAL: "SanicException"},
+    "rest_framework": {FINAL: "APIException"},
+    "retry_policy": {REJECTED: "CircuitOpenError LimitError", FINAL: "RetryPolicyError"},
+}
+ERRORS = {
+    (package, name): kind for package, rows in _ERRORS.items() for kind, names in rows.items() for name in names.split()
+}
+
+# Where a wrapper keeps the original when it is not the cause.
+INNER_ERROR_ATTRIBUTES = ("inner_exception", "reason", "cause")
+# Raised from a network error, these are still the program's own mistakes.
+BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
+
+ERRNOS = dict.fromkeys([errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EHOSTDOWN, errno.ENETRESET], LOST)
+CURL_CODES = {5: UNSENT, 7: UNSENT, 16: LOST, 92: LOST}
+# curl has one code for a dropped handshake and for TLS spoken to a plain port.
+CURL_DROPPED_HANDSHAKE = re.compile(r"SSL_ERROR_SYSCALL|closed abruptly|reset by peer|unexpected eof", re.IGNORECASE)
+
+GRPC_STATUSES = {
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "ABORTED": 409,
+    "RESOURCE_EXHAUSTED": 429,
+    "INTERNAL": 500,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+GRPC_FINAL_DETAILS = re.compile(r"CERTIFICATE_VERIFY_FAILED|larger than max")
+
+# Paths from an error or response to each fact. A step is an attribute or, in a dict, a key.
+STATUS_PATHS = (
+    ("status_code",),
+    ("status",),
+    ("http_status",),
+    ("response", "status_code"),
+    ("response", "status"),
+    ("response", "ResponseMetadata", "HTTPStatusCode"),
+)
+HEADER_PATHS = (("headers",), ("response", "headers"), ("response", "ResponseMetadata", "HTTPHeaders"), ("resp",))
+REQUEST_PATHS = (("request",), ("request_info",), ("response", "request"))
+# These are read from the instance's own dict, so that looking never reads from the network.
+BODY_ATTRIBUTES = (
+    "_content",
+    "_body",
+    "content",
+    "body",
+    "http_body",
+    "_data",
+    "code",
+    "type",
+    "_GithubException__data",
+    "_retry_policy_body",
+)
+
+# A web framework's outgoing response is an answer, not a failure.
+SERVER_PACKAGES = frozenset({"starlette", "werkzeug", "django", "sanic", "litestar", "falcon", "bottle", "quart"})
+SERVER_MODULES = ("aiohttp.web",)
+
+PLAIN_CLIENTS = frozenset({"requests", "httpx", "aiohttp", "urllib3", "urllib", "http", "curl_cffi"})
+# Their makers retry writes, so we do too.
+SDKS = frozenset({"openai", "botocore", "azure", "google", "googleapiclient", "slack_sdk", "grpc"})
+# These make a new key for each call, so a repeat from outside is a new operation.
+FRESH_KEY_SDKS = frozenset({"stripe"})
+REDIRECT_FUNCTIONS = frozenset({"resolve_redirects", "http_error_302"})
+WRITE_METHODS = frozenset({"POST", "PATCH"})
+
+SHOULD_RETRY_HEADERS = ("x-should-retry", "stripe-should-retry")
+MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
+
+# Searched for in the body, with these statuses only.
+BODY_STATUSES = frozenset({403, 409, 429})
+SPENT_QUOTA = re.compile(
+    r"insufficient_quota|credit_balance_exhausted|(?:organization|project)_(?:spend|usage)_limit_exceeded"
+)
+THROTTLED_403 = re.compile(r"rate.?limit.?exceeded|(secondary rate limit)", re.IGNORECASE)
+SECONDARY_LIMIT_WAIT = 60.0  # GitHub asks for a minute when it gives no time
+KEY_IN_USE = re.compile(
+    r"(?=.*idempoten).*(?:in.use|in.progress|in.flight|outstanding|processing|being processed|still|concurrent)",
+    re.IGNORECASE | re.DOTALL,
+)
+
+AWS_THROTTLES = frozenset(
+    {
+        "BandwidthLimitExceeded",
+        "EC2ThrottledException",
+        "LimitExceededException",
+        "PriorRequestNotComplete",
+        "ProvisionedThroughputExceededException",
+        "RequestLimitExceeded",
+        "RequestThrottled",
+        "RequestThrottledException",
+        "SlowDown",
+        "ThrottledException",
+        "Throttling",
+        "ThrottlingException",
+        "TooManyRequestsException",
+        "TransactionInProgressException",
+    }
+)
+# Errors that the LLM SDKs raise from inside a 200 stream, and the status that each stands for.
+STREAM_ERRORS = {"overloaded_error": 529, "api_error": 500, "server_error": 500, "rate_limit_error": 429}
+# All that urllib3 keeps of the status when its own retries run out.
+STATUS_IN_TEXT = re.compile(r"too many ([45][0-9][0-9]) error responses")

@@ -1,0 +1,58 @@
+"""Whether a failure cut off a write that had no idempotency key.
+
+Most clients leave the request off some or all of their errors, but the traceback still holds their frames.
+"""
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from . import probe, tables
+from .responses import host_of
+from .verdict import Verdict
+
+_KNOWN = tables.PLAIN_CLIENTS | tables.SDKS | tables.FRESH_KEY_SDKS
+
+
+def _requests(frame: FrameType) -> Iterator[tuple[Any, Any, Any]]:
+    """The method, headers and URL of each request that a client's frame knows about."""
+    names = dict(frame.f_locals)
+    owner = names.get("self")
+    yield names.get("method") or probe.get(owner, "_method"), names.get("headers"), names.get("url")
+    for request in (names.get("request"), names.get("req"), probe.first(owner, tables.REQUEST_PATHS)):
+        yield _describe(request)
+
+
+def _describe(request: Any) -> tuple[Any, Any, Any]:
+    return probe.get(request, "method"), probe.get(request, "headers"), probe.get(request, "url")
+
+
+def read(chain: list[BaseException], verdict: Verdict) -> None:
+    packages, requests = set(), []
+    for link in chain:
+        if (package := probe.package(type(link).__module__)) in _KNOWN:
+            packages.add(package)
+            verdict.host = verdict.host or host_of(link)
+            requests.append(_describe(probe.first(link, tables.REQUEST_PATHS)))
+        trace = probe.get(link, "__traceback__")
+        while trace is not None:
+            frame, trace = trace.tb_frame, trace.tb_next
+            if (package := probe.package(frame.f_globals.get("__name__"))) in _KNOWN:
+                packages.add(package)
+                if package in tables.PLAIN_CLIENTS and verdict.status is None:
+                    requests.extend(_requests(frame))
+                    # "Never sent" describes only the last hop.
+                    history = frame.f_locals.get("history")
+                    if frame.f_code.co_name in tables.REDIRECT_FUNCTIONS or (type(history) is list and history):
+                        verdict.applied = True
+    if not packages:
+        return
+
+    verdict.host = verdict.host or next(filter(None, (probe.host(url) for _, _, url in requests)), None)
+    if packages & tables.FRESH_KEY_SDKS:
+        verdict.unkeyed_write = verdict.status >= 500 if verdict.status else verdict.applied
+        verdict.applied = verdict.applied or verdict.unkeyed_write
+    elif verdict.applied and verdict.status is None and not packages & tables.SDKS:
+        verdict.unkeyed_write = any(
+            isinstance(method, str) and method.upper() in tables.WRITE_METHODS for method, _, _ in requests
+        ) and not any(probe.headers(headers).get("idempotency-key") for _, headers, _ in requests)

@@ -1,0 +1,206 @@
+"""Values as JSON: exactly, for the store, and canonically, for keys.
+
+JSON's own types stand for themselves. Anything else is `{"$": tag, "v": payload}`. Both forms are promises: records
+must open, and keys must hash the same, in every later release.
+"""
+
+import base64
+import dataclasses
+import datetime as dt
+import enum
+import hashlib
+import json
+import math
+import uuid
+import weakref
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path, PurePath
+from typing import Any
+
+from ._names import full_name, loaded_module
+
+MAX_DEPTH = 64
+MAX_BYTES = 8 * 2**20
+
+_SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    float: ("float", repr, float),
+    bytes: ("bytes", lambda v: base64.b64encode(v).decode(), base64.b64decode),
+    bytearray: ("bytearray", lambda v: base64.b64encode(v).decode(), lambda v: bytearray(base64.b64decode(v))),
+    Decimal: ("decimal", str, Decimal),
+    uuid.UUID: ("uuid", str, uuid.UUID),
+    dt.date: ("date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: ("time", dt.time.isoformat, dt.time.fromisoformat),
+    dt.timedelta: ("timedelta", lambda v: [v.days, v.seconds, v.microseconds], lambda v: dt.timedelta(*v)),
+    type(Path()): ("path", PurePath.as_posix, Path),
+}
+_READERS = {tag: read for tag, _, read in _SCALARS.values()}
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+# Classes that were defined inside a function can't be found by name.
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class Encoder:
+    """Encodes values so that they come back equal and of the same type."""
+
+    room: float = MAX_BYTES
+
+    def encode(self, value: Any, depth: int = 0) -> Any:
+        kind = type(value)
+        self.room -= len(value) + 2 if kind is str or kind is bytes else 2
+        if self.room < 0:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        if value is None or kind is str or kind is int or kind is bool or (kind is float and math.isfinite(value)):
+            return value
+        if depth >= MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        if kind is list:
+            return [self.encode(item, depth + 1) for item in value]
+        if kind is dict and "$" not in value and all(type(name) is str for name in value):
+            return self.fields(value, depth + 1)
+        tag, payload = self.tagged(value, kind, depth + 1)
+        return {"$": tag, "v": payload}
+
+    def fields(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
+        self.room -= sum(map(len, values))
+        return {name: self.encode(item, depth) for name, item in values.items()}
+
+    def tagged(self, value: Any, kind: type, depth: int) -> tuple[str, Any]:
+        if kind in _SCALARS:
+            tag, write, _ = _SCALARS[kind]
+            return tag, write(value)
+        if kind is dt.datetime:
+            return "datetime", [value.isoformat(), getattr(value.tzinfo, "key", None), value.fold]
+        if kind is dict:
+            return "dict", [self.encode(list(pair), depth - 1) for pair in value.items()]
+        if kind in _COLLECTIONS.values():
+            return kind.__name__, [self.encode(item, depth) for item in value]
+        name = full_name(kind, ":")
+        if isinstance(value, enum.Enum):
+            _classes[name] = kind
+            return "enum", [name, self.encode(value.value, depth)]
+        if dataclasses.is_dataclass(kind):
+            _classes[name] = kind
+            return "dataclass", [name, self.fields(self.state(value), depth)]
+        return self.foreign(value)
+
+    def state(self, value: Any) -> dict[str, Any]:
+        return getattr(value, "__dict__", {}) | _fields(value)
+
+    def foreign(self, value: Any) -> tuple[str, Any]:
+        raise TypeError(f"a {type(value).__name__} has no stable form")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+class _Canonical(Encoder):
+    """Encodes equal values of one type alike, whatever their order, precision or time zone."""
+
+    room = math.inf
+
+    def __init__(self, opaque: list[Any] | None) -> None:
+        self.opaque = opaque
+
+    def fields(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
+        return {name: self.encode(values[name], depth) for name in sorted(values)}
+
+    def tagged(self, value: Any, kind: type, depth: int) -> tuple[str, Any]:
+        if kind is Decimal and value.is_finite():
+            sign, digits, exponent = value.as_tuple()
+            figures = "".join(map(str, digits)).rstrip("0")
+            return "decimal", [sign, figures, exponent + len(digits) - len(figures)] if figures else 0
+        if kind is dt.datetime and value.utcoffset() is not None:
+            value = value.astimezone(dt.UTC)
+        tag, payload = super().tagged(value, kind, depth)
+        return tag, sorted(payload, key=dumps) if kind in (dict, set, frozenset) else payload
+
+    def state(self, value: Any) -> dict[str, Any]:
+        return _fields(value)
+
+    def foreign(self, value: Any) -> tuple[str, Any]:
+        if self.opaque is None:
+            return super().foreign(value)
+        self.opaque.append(value)
+        return "opaque", full_name(type(value))
+
+
+def canonical(value: Any, opaque: list[Any] | None = None) -> Any:
+    """With `opaque`, nothing is refused: what has no stable form is put there, and only its type is encoded."""
+    encoder = _Canonical(opaque)
+    try:
+        return encoder.encode(value)
+    except ValueError:
+        if opaque is None:
+            raise
+        return encoder.foreign(value)
+
+
+def digest(encoded: Any) -> str:
+    """A hash in the shape of a UUID, which every API that takes keys accepts."""
+    raw = bytearray(hashlib.sha256(dumps(encoded).encode()).digest()[:16])
+    raw[6], raw[8] = raw[6] & 0x0F | 0x80, raw[8] & 0x3F | 0x80  # RFC 9562, version 8
+    return as_uuid(raw)
+
+
+def as_uuid(raw: bytearray) -> str:
+    text = raw.hex()
+    return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+
+
+def decode(data: Any) -> Any:
+    if type(data) is list:
+        return [decode(item) for item in data]
+    if type(data) is not dict:
+        return data
+    if "$" not in data:
+        return {name: decode(item) for name, item in data.items()}
+    tag, payload = data["$"], data["v"]
+    if tag in _READERS:
+        return _READERS[tag](payload)
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](decode(payload))
+    return _COMPOUNDS[tag](*payload) if tag != "dict" else dict(decode(payload))
+
+
+def _datetime(text: str, zone: str | None, fold: int) -> dt.datetime:
+    from zoneinfo import ZoneInfo
+
+    value = dt.datetime.fromisoformat(text).replace(fold=fold)
+    return value.replace(tzinfo=ZoneInfo(zone)) if zone else value
+
+
+def _class(name: str, wanted: Callable[[type], bool]) -> Any:
+    module, _, path = name.partition(":")
+    found: Any = loaded_module(module)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    found = found or _classes.get(name)
+    if not (isinstance(found, type) and wanted(found)):
+        raise LookupError(f"the class {name} is gone, or its module is not imported")
+    return found
+
+
+def _enum(name: str, value: Any) -> Any:
+    return _class(name, lambda kind: issubclass(kind, enum.Enum))(decode(value))
+
+
+def _dataclass(name: str, stored: dict[str, Any]) -> Any:
+    kind = _class(name, dataclasses.is_dataclass)
+    state = decode(stored)
+    for field in dataclasses.fields(kind):
+        if field.name not in state and field.default_factory is not dataclasses.MISSING:
+            state[field.name] = field.default_factory()
+        elif state.setdefault(field.name, field.default) is dataclasses.MISSING:
+            raise LookupError(f"the class {name} has a new field, {field.name}, with no default")
+    # __init__ is skipped: __post_init__ has had its say already, and might change the values again.
+    value = object.__new__(kind)
+    for attribute, item in state.items():
+        object.__setattr__(value, attribute, item)
+    return value
+
+
+_COMPOUNDS: dict[str, Callable[..., Any]] = {"datetime": _datetime, "enum": _enum, "dataclass": _dataclass}

@@ -1,0 +1,54 @@
+"""The exceptions that this package raises or understands."""
+
+from datetime import timedelta
+
+from ._events import Reason
+from ._validate import seconds
+
+
+class TryAgain(Exception):
+    """Raise this to ask for another attempt, optionally no sooner than `after` seconds."""
+
+    def __init__(self, after: float | timedelta | None = None) -> None:
+        self.after = None if after is None else seconds("after", after)
+        super().__init__(*(() if after is None else (self.after,)))
+
+
+class RetryPolicyError(Exception):
+    """Base class of the errors that a policy raises in its own name.
+
+    Attributes:
+        retry_after: Seconds until another call may go through, if that is known.
+    """
+
+    def __init__(self, message: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class CircuitOpenError(RetryPolicyError):
+    """The circuit breaker is open, so no attempt was made. The call's last real error is the cause."""
+
+
+class LimitError(RetryPolicyError):
+    """No permit or slot could be had in time. The call's last real error is the cause."""
+
+    _reason: Reason = "max_time"
+
+
+class CallParked(RetryPolicyError):
+    """The call did not succeed now and waits in the pending queue. Do not send it again yourself.
+
+    Attributes:
+        id: The record's id in the queue.
+    """
+
+    id: str = ""
+
+
+class LedgerError(RetryPolicyError):
+    """The ledger can neither run this key nor supply its result."""
+
+
+class StoreError(RetryPolicyError):
+    """The store cannot be reached, read or written."""
