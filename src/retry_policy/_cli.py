@@ -1,0 +1,156 @@
+"""`python -m retry_policy pending ...`"""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import sys
+import time
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+from . import _validate
+from ._durable.queue import PendingQueue, queues
+from ._durable.view import PendingCall, Replayed
+from ._errors import RetryPolicyError, StoreError
+from ._names import printable
+from ._store import Store
+from .stores import RedisStore, SQLiteStore
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m retry_policy", description="Look after pending calls.")
+    pending = parser.add_subparsers(required=True).add_parser("pending", help="calls that have not succeeded yet")
+    commands = pending.add_subparsers(dest="command", required=True)
+    for name, text in {
+        "list": "list the records, oldest first",
+        "show": "show records with their keys and arguments",
+        "requeue": "make dead or parked calls due now",
+        "drop": "delete calls for good",
+        "replay": "send the calls that are due",
+    }.items():
+        command = commands.add_parser(name, help=text, description=text.capitalize() + ".")
+        command.add_argument("--store", required=name != "replay", help="a SQLite file or a Redis URL")
+        command.add_argument("--prefix", default="retry_policy", help="the RedisStore's prefix")
+        command.add_argument("--queue", metavar="NAME", help="the queue's name, if it has one")
+        command.add_argument("--json", action="store_true", help="print JSON")
+        if name == "replay":
+            command.add_argument(
+                "--import",
+                dest="modules",
+                metavar="MODULE",
+                action="append",
+                required=True,
+                help="a module that defines the queue and its functions; may be repeated",
+            )
+            command.add_argument("--every", metavar="SECONDS", type=float, help="keep replaying, with this pause")
+        elif name != "list":
+            command.add_argument("ids", metavar="ID", nargs="+")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        if options.command == "replay":
+            _replay(options)
+        else:
+            with _open(options) as store:
+                _manage(PendingQueue(store, name=options.queue or "default"), options)
+    except (RetryPolicyError, ImportError, KeyError, ValueError) as error:
+        print(f"error: {printable(str(error.args[0] if error.args else error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _open(options: argparse.Namespace) -> Store:
+    if "://" in options.store and not options.store.startswith("sqlite://"):
+        return RedisStore(options.store, prefix=options.prefix)
+    store = SQLiteStore(options.store.removeprefix("sqlite:///"))
+    if options.command != "replay" and not os.path.exists(store.address):
+        # Not echoed: it may be a URL, mistyped, with its password.
+        raise StoreError("--store names no file that exists, and is not a Redis URL")
+    return store
+
+
+def _manage(queue: PendingQueue, options: argparse.Namespace) -> None:
+    if options.command == "list":
+        return _list(queue, options.json)
+    for id in options.ids:
+        if options.command != "show":
+            getattr(queue, options.command)(id)
+            done = "requeued" if options.command == "requeue" else "dropped"
+            print(json.dumps({done: id}) if options.json else f"{done} {printable(id)}")
+        elif options.json:
+            print(json.dumps(_fields(queue._get(id), secrets=True)))
+        else:
+            for name, value in _fields(queue._get(id), secrets=True).items():
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                print(f"{name + ':':12}{printable(text)}")
+    return None
+
+
+def _fields(call: PendingCall, secrets: bool) -> dict[str, Any]:
+    fields = {field.name: getattr(call, field.name) for field in dataclasses.fields(call)}
+    key, arguments = fields.pop("key"), fields.pop("_stored")
+    for name in ("created_at", "not_before"):
+        fields[name] = datetime.fromtimestamp(fields[name], UTC).isoformat(timespec="seconds") if fields[name] else None
+    return fields | {"key": key, "arguments": arguments} if secrets else fields
+
+
+def _list(queue: PendingQueue, as_json: bool) -> None:
+    rows = (_fields(call, secrets=False) for call in queue)
+    if as_json:
+        return print(json.dumps(list(rows)))
+    layout = "{id:24}  {state:7}  {created_at:25}  {replays:>7}  {function}  {why}"
+    states: Counter[str] = Counter()
+    for row in rows:
+        if not states:
+            print(
+                layout.format(
+                    id="ID", state="STATE", created_at="CREATED", replays="REPLAYS", function="FUNCTION", why="(WHY)"
+                )
+            )
+        states[row["state"]] += 1
+        why = ": ".join(str(part) for part in (row["reason"], row["detail"]) if part)
+        print(printable(layout.format(**row | {"created_at": row["created_at"] or "-"}, why=why and f"({why})")))
+    return print(", ".join(f"{count} {state}" for state, count in states.items()) or "no pending calls")
+
+
+def _replay(options: argparse.Namespace) -> None:
+    pause = None if options.every is None else _validate.period("--every", options.every)
+    for module in options.modules:
+        importlib.import_module(module.removesuffix(".py").replace(os.sep, "."))
+    address = options.store and _open(options).address
+    chosen = [
+        queue
+        for queue in queues
+        if queue._senders and options.queue in (None, queue._book.name) and address in (None, queue._book.store.address)
+    ]
+    if not chosen:
+        raise ValueError(
+            "the imported modules decorate no function with a PendingQueue that matches --store and --queue"
+        )
+    while True:
+        counts = Counter(dataclasses.asdict(Replayed()))
+        for queue in chosen:
+            try:
+                counts.update(dataclasses.asdict(queue.replay()))
+            except StoreError as error:
+                if pause is None:
+                    raise
+                print(f"error: {printable(str(error))}", file=sys.stderr)
+        if pause is None or counts.total():
+            print(
+                json.dumps(counts) if options.json else ", ".join(f"{n} {what}" for what, n in counts.items()),
+                flush=True,
+            )
+        if pause is None:
+            return
+        time.sleep(pause)

@@ -1,0 +1,1 @@
+"""Drivers call, catch, ask the run what to do, and sleep. They decide nothing."""

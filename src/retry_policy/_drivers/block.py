@@ -1,0 +1,114 @@
+"""The driver for `for attempt in policy: with attempt: ...`."""
+
+from types import FrameType, TracebackType
+from typing import Self
+
+from .. import _loops
+from .._names import module_name
+from .._options import Plan
+from .._run import DONE, READY, Run
+from .._scope import read_key
+from .._target import Kind, Target
+from .._waiting import AWAITING, BLOCKING, TaskSignal, complete
+
+
+def _block() -> None: ...
+
+
+class Block:
+    def __init__(self, plan: Plan, kind: Kind, frame: FrameType) -> None:
+        plan.check(kind)
+        name = f"{module_name(frame.f_globals.get('__name__', ''))}.{frame.f_code.co_qualname}"
+        self.run = Run(plan, Target(_block, kind, name), (), {}, BLOCKING if kind is Kind.BLOCK else AWAITING)
+        self.settled: TaskSignal | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> "BlockAttempt":
+        if self._more() and complete(self.run.advance()):
+            return BlockAttempt(self)
+        self.run.outcome()
+        raise StopIteration
+
+    async def __anext__(self) -> "BlockAttempt":
+        if self.settled:
+            await self.settled.wait()
+        if self._more() and await self.run.advance():
+            return BlockAttempt(self)
+        self.run.outcome()
+        raise StopAsyncIteration
+
+    def _more(self) -> bool:
+        if self.run.phase is READY:
+            self.run.abandon(None)
+            raise TypeError("each pass of the loop must put its work inside `with attempt:`")
+        return self.run.phase is not DONE
+
+    def __del__(self) -> None:
+        if "run" in self.__dict__ and self.run.phase is READY:  # the loop was left with permits in hand
+            self.run.abandon(None)
+
+
+class BlockAttempt:
+    """One pass of a retried block. Put the work inside `with attempt:`.
+
+    Attributes:
+        number: 1 for the first try.
+    """
+
+    __slots__ = ("_block", "number")
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self.number = block.run.number + 1
+
+    @property
+    def key(self) -> str:
+        """The block's idempotency key. Reading it inside the `with` is the same as `current_key()`."""
+        return read_key(self._block.run.scope)
+
+    def __enter__(self) -> None:
+        run = self._block.run
+        if run.phase is not READY or run.number >= self.number:
+            raise TypeError("an attempt can be entered only once")
+        run.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        run = self._block.run
+        if not run.__exit__(kind, error, trace):
+            return False
+        # Settle now if at all possible: a `return` or `break` inside the block never comes back to the loop.
+        if run.mode is AWAITING and (run.plan.async_options or (run.plan.guards and run.plan.guards.shared)):
+            if run.error is None:
+                self._settle_in_background()
+            return True
+        mode, run.mode = run.mode, BLOCKING
+        try:
+            complete(run.settle())
+        except BaseException as problem:
+            run.abandon(problem)
+            raise
+        run.mode = mode
+        if run.phase is DONE and error is not None and run.error is error:
+            run.abandon(None)
+            return False
+        if run.phase is DONE:
+            run.outcome()
+        return True
+
+    def _settle_in_background(self) -> None:
+        run = self._block.run
+        self._block.settled = settled = TaskSignal()
+
+        async def settle() -> None:
+            try:
+                await run.advance()
+            finally:
+                run.scope.close()
+                settled.set()
+
+        _loops.running().spawn(settle)

@@ -1,0 +1,173 @@
+"""The drivers for `map` and `amap`."""
+
+import contextvars
+import inspect
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
+from typing import Any
+
+from .. import _loops
+from .._classify.responses import is_deferred
+from .._events import Failure, Outcome
+from .._run import Run
+from .._waiting import TaskSignal
+from .functions import drive, drive_async
+from .site import Site
+
+# How far, per worker, the work may run ahead of the oldest unfinished item, so one backoff does not stall the rest.
+LOOKAHEAD = 8
+
+
+class _Row:
+    def __init__(self, site: Site, item: Any) -> None:
+        self.item = item
+        self.run: Run = site.start((item,), {})
+        self.run.on_failure = (failures := list[Failure]()).append
+        self.failures = failures
+
+    def returned(self, value: Any) -> Outcome[Any, Any]:
+        ok = not self.failures
+        return Outcome(self.item, ok, value, None if ok else self.failures.pop())
+
+    def raised(self, error: Exception) -> Outcome[Any, Any]:
+        # The row's own error may be bad input that was refused before any attempt, or come from the fallback.
+        known = self.failures.pop() if self.failures else Failure(self.run.target.name, "final", ())
+        facts = known.name, known.reason, known.attempts, known.retry_after, known.key
+        return Outcome(self.item, False, None, Failure(*facts, error, known.result, known.call))
+
+
+def _one(site: Site, item: Any) -> Outcome[Any, Any]:
+    row = _Row(site, item)
+    try:
+        value = drive(row.run)
+    except Exception as error:
+        return row.raised(error)
+    if is_deferred(value) and not inspect.isgenerator(value):
+        getattr(value, "close", bool)()
+        raise TypeError("map got a coroutine from its function: use amap")
+    return row.returned(value)
+
+
+def each(site: Site, items: Iterable[Any], concurrency: int) -> Generator[Outcome[Any, Any], None, None]:
+    if concurrency == 1:
+        for item in items:
+            yield _one(site, item)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(concurrency, "retry_policy-map")
+    started: deque[Future[Outcome[Any, Any]]] = deque()
+    source, broken = iter(items), None
+    try:
+        while True:
+            try:
+                item = next(source)
+            except StopIteration:
+                break
+            except Exception as error:  # rows that are under way are still reported
+                broken = error
+                break
+            started.append(pool.submit(contextvars.copy_context().run, _one, site, item))
+            while started and (started[0].done() or len(started) >= concurrency * LOOKAHEAD):
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if broken:
+        raise broken
+
+
+class _Workers:
+    """Tasks that take rows in order, and exist only while there are rows to take."""
+
+    def __init__(self, site: Site, most: int) -> None:
+        self.site, self.most = site, most
+        self.loop = _loops.running()
+        self.todo: deque[tuple[Any, list[Any]]] = deque()
+        self.running: dict[object, Callable[[], object]] = {}
+        self.changed: TaskSignal | None = None
+        self.closing = False
+
+    def add(self, item: Any) -> list[Any]:
+        """Returns the box that the row's outcome will be put in."""
+        self.todo.append((item, box := list[Any]()))
+        if len(self.running) < self.most:
+            name = object()
+            self.running[name] = self.loop.spawn(lambda: self._work(name))
+        return box
+
+    async def _work(self, name: object) -> None:
+        try:
+            while self.todo:
+                item, box = self.todo.popleft()
+                try:
+                    box.append(await _one_async(self.site, item))
+                except BaseException as error:
+                    box.append(error)
+                    if self.closing or self.loop.cancellations():
+                        raise
+                self._wake()
+        finally:
+            del self.running[name]
+            self._wake()
+
+    def _wake(self) -> None:
+        if changed := self.changed:
+            self.changed = None
+            changed.set()
+
+    async def until(self, done: Callable[[], object]) -> None:
+        while not done():
+            self.changed = changed = TaskSignal()
+            await changed.wait()
+
+    async def result(self, box: list[Any]) -> Outcome[Any, Any]:
+        await self.until(box.__len__)
+        if isinstance(box[0], BaseException):
+            raise box.pop()
+        return box[0]  # type: ignore[no-any-return]
+
+    def cancel(self) -> None:
+        self.closing = True
+        self.todo.clear()
+        for cancel in list(self.running.values()):
+            cancel()
+
+
+async def _one_async(site: Site, item: Any) -> Outcome[Any, Any]:
+    row = _Row(site, item)
+    try:
+        return row.returned(await drive_async(row.run))
+    except Exception as error:
+        return row.raised(error)
+
+
+async def each_async(
+    site: Site, items: Iterable[Any] | AsyncIterable[Any], concurrency: int
+) -> AsyncGenerator[Outcome[Any, Any], None]:
+    is_async = isinstance(items, AsyncIterable)
+    source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
+    workers, broken = _Workers(site, concurrency), None
+    started: deque[list[Any]] = deque()
+    try:
+        while True:
+            try:
+                item = await anext(source) if is_async else next(source)
+            except (StopIteration, StopAsyncIteration):
+                break
+            except Exception as error:
+                broken = error
+                break
+            if concurrency == 1:
+                yield await _one_async(site, item)
+                continue
+            started.append(workers.add(item))
+            while started and (started[0] or len(started) >= concurrency * LOOKAHEAD):
+                yield await workers.result(started.popleft())
+        while started:
+            yield await workers.result(started.popleft())
+    finally:
+        workers.cancel()
+    if broken:
+        raise broken

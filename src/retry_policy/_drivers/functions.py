@@ -1,0 +1,111 @@
+"""The drivers for sync and async functions, and for plain functions that return their work undone."""
+
+import inspect
+from collections.abc import Coroutine, Generator
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any
+
+from .. import _loops
+from .._classify.responses import is_deferred, plain
+from .._run import Run
+from .._target import Kind
+from .._waiting import AWAITING, BLOCKING, complete
+from . import generators
+
+_MAKES: dict[Kind, type] = {Kind.COROUTINE: CoroutineType, Kind.GENERATOR: GeneratorType, Kind.ASYNC_GENERATOR: AsyncGeneratorType}
+
+
+def drive(run: Run) -> Any:
+    while complete(run.advance()):
+        with run:
+            run.value = run.target.fn(*run.args, **run.kwargs)
+        if type(run.value) not in plain and is_deferred(run.value):
+            return hand_over(run)
+    return run.outcome()
+
+
+async def drive_async(run: Run, first: Any = None) -> Any:
+    try:
+        while await run.advance():
+            with run:
+                work, first = first or run.target.fn(*run.args, **run.kwargs), None
+                run.value = await work if type(work) is CoroutineType or inspect.isawaitable(work) else work
+            work = None
+    finally:
+        if first is not None:  # refused before it could start
+            first.close()
+    return run.outcome()
+
+
+def hand_over(run: Run) -> Any:
+    """A plain function returned a coroutine or a generator. That is its attempt, so the right driver takes it on."""
+    work, plan = run.value, run.plan
+    kind = _kind(type(work))
+    run.postpone(BLOCKING if kind is Kind.GENERATOR else AWAITING)
+    try:
+        plan.check(kind)
+        if plan.durable:
+            raise TypeError("pending and ledger must know beforehand that a function is async: use policy.acall")
+    except TypeError as error:
+        if run.journal:
+            run.journal.sent = False
+        run.mode = BLOCKING
+        run.abandon(error)
+        if kind is not Kind.ASYNC_GENERATOR:
+            work.close()
+        raise
+    if plan.guards and kind is not Kind.GENERATOR:
+        run.target.defers = type(work)
+    return _deferred(run, type(work), work)
+
+
+def _kind(work: type) -> Kind:
+    return next((kind for kind, made in _MAKES.items() if made is work), Kind.COROUTINE)
+
+
+def _deferred(run: Run, work: type, first: Any = None) -> Any:
+    if work is GeneratorType:
+        return generators.resume(run, first)
+    if work is AsyncGeneratorType:
+        return generators.resume_async(run, first)
+    return (_Entering if hasattr(work, "__aenter__") else lambda coroutine: coroutine)(drive_async(run, first))
+
+
+def dispatch(run: Run) -> Any:
+    """Call anything from sync code, and give back what the bare callable would: a value, coroutine or generator."""
+    target = run.target
+    if target.kind is Kind.FUNCTION:
+        # Waiting for permits would block the loop, so don't wait to see the coroutine if we know that it is coming.
+        if not (target.defers and (run.plan.guards or run.plan.durable) and _loops.current()):
+            return drive(run)
+        work: type = target.defers
+    else:
+        work = _MAKES[target.kind]
+    run.mode = BLOCKING if work is GeneratorType else AWAITING
+    return _deferred(run, work)
+
+
+class _Entering(Coroutine[Any, Any, Any]):
+    """Stands in for a coroutine that `async with` also accepts, as aiohttp's `session.get(...)` is."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> Any:
+        self._result = await self._coroutine
+        return await self._result.__aenter__()
+
+    async def __aexit__(self, *exc_info: object) -> Any:
+        return await self._result.__aexit__(*exc_info)

@@ -1,0 +1,127 @@
+"""The drivers for generators. An attempt lasts until the first item, so that no item can repeat."""
+
+import math
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any
+
+from .._run import Run
+from .._scope import Scope, active
+from .._waiting import complete
+
+# From the wrapper's arguments to the run, and to the first attempt's generator if that exists already.
+Begin = Callable[..., tuple[Run, Any]]
+
+
+def _after_first_item(run: Run) -> Scope | None:
+    """Only the key outlasts the attempt."""
+    if run.scope.key is None:
+        run.scope.close()
+        return None
+    run.scope.deadline = math.inf
+    return run.scope
+
+
+def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        run, first = begin(*args, **kwargs)
+        source: Any = None
+        returned = []
+        while complete(run.advance()):
+            with run:
+                attempt, first = first or run.target.fn(*run.args, **run.kwargs), None
+                try:
+                    item, source = next(attempt), attempt
+                except StopIteration as stop:
+                    returned.append(stop.value)
+        answer = run.outcome(keep_scope=source is not None)
+        if source is None:
+            return returned[0] if returned else (yield from answer or ())
+
+        scope = _after_first_item(run)
+        try:
+            while True:
+                try:
+                    step, given = source.send, (yield item)
+                except GeneratorExit:
+                    _within(scope, lambda _: source.close(), None)
+                    raise
+                except BaseException as error:
+                    step, given = source.throw, error
+                if given is None and scope is None:
+                    del item
+                    return (yield from source)
+                try:
+                    item = _within(scope, step, given)
+                except StopIteration as stop:
+                    return stop.value
+                finally:
+                    given = None
+        finally:
+            run.scope.close()
+
+    return wrapper
+
+
+def _within(scope: Scope | None, step: Callable[[Any], Any], given: Any) -> Any:
+    token = active.set(scope or active.get())
+    try:
+        return step(given)
+    finally:
+        active.reset(token)
+        del given
+
+
+def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        run, first = begin(*args, **kwargs)
+        source: Any = None
+        while await run.advance():
+            with run:
+                attempt, first = first or run.target.fn(*run.args, **run.kwargs), None
+                try:
+                    item, source = await anext(attempt), attempt
+                except StopAsyncIteration:
+                    pass
+        answer = run.outcome(keep_scope=source is not None)
+        if source is None:
+            if hasattr(answer, "__aiter__"):
+                async for item in answer:
+                    yield item
+            else:
+                for item in answer or ():
+                    yield item
+            return
+
+        scope = _after_first_item(run)
+        try:
+            while True:
+                try:
+                    step = source.asend((yield item))
+                except GeneratorExit:
+                    await _awaited_within(scope, source.aclose())
+                    raise
+                except BaseException as error:
+                    step = source.athrow(error)
+                try:
+                    item = await (step if scope is None else _awaited_within(scope, step))
+                except StopAsyncIteration:
+                    return
+                finally:
+                    step = None
+        finally:
+            run.scope.close()
+
+    return wrapper
+
+
+async def _awaited_within(scope: Scope | None, step: Any) -> Any:
+    token = active.set(scope or active.get())
+    try:
+        return await step
+    finally:
+        active.reset(token)
+        del step
+
+
+resume = wrap(lambda run, first: (run, first))
+resume_async = wrap_async(lambda run, first: (run, first))

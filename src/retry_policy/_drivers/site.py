@@ -1,0 +1,206 @@
+"""A policy applied to one callable, and the fast path of a call that succeeds."""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from time import monotonic
+from types import CoroutineType
+from typing import Any
+
+from .. import _overrides
+from .._ambient import ambient
+from .._classify.responses import is_deferred, ordinary, plain, status_of
+from .._durable.book import Lease
+from .._options import Plan
+from .._run import Run
+from .._scope import Scope, active
+from .._streams import inert, is_stream
+from .._target import ASYNC_KINDS, FILES_PARAMETER, Args, Kind, Kwargs, Target
+from .._waiting import AWAITING, BLOCKING, Mode
+from .functions import dispatch, drive, drive_async, hand_over
+
+
+class Site:
+    def __init__(self, declared: Plan, target: Target) -> None:
+        self.declared = declared
+        self.target = target
+        self.mode: Mode = AWAITING if target.kind in ASYNC_KINDS else BLOCKING
+        _overrides.follow(self)
+
+    def check(self, plan: Plan) -> None:
+        plan.check(self.target.kind)
+        self.target.check(plan.options)
+        if plan.pending is not None:
+            plan.pending._check(self.target)
+
+    def bind(self, plan: Plan) -> None:
+        if plan.guards or plan.durable:
+            foresee(self.target)
+        self.plan = plan
+        self.gate = plan.gate
+        self.max_time = None if plan.max_time == math.inf else plan.max_time
+        self.careful = plan.careful or self.target.declares(FILES_PARAMETER) or self.target.defers is not None
+        if plan.pending is not None:
+            plan.pending._register(self.target, self.resend, plan.clock)
+
+    def start(self, args: Args, kwargs: Kwargs, scope: Scope | None = None) -> Run:
+        return Run(self.plan, self.target, args, kwargs, self.mode, scope)
+
+    def take_over(self, args: Args, kwargs: Kwargs, scope: Scope | None, started: float, ticket: int | None) -> Run:
+        """Build the state that the fast path did without."""
+        run = self.start(args, kwargs, scope)
+        run.adopt(started, ticket)
+        return run
+
+    def resend(self, args: Args, kwargs: Kwargs, lease: Lease) -> Any:
+        is_async = self.target.kind is Kind.COROUTINE or self.target.defers is not None
+        run = Run(self.plan, self.target, args, kwargs, AWAITING if is_async else BLOCKING)
+        run.replayed = lease
+        return drive_async(run) if is_async else drive(run)
+
+
+def foresee(target: Target) -> None:
+    """A sync decorator around an async function, as SDKs have them, returns a coroutine when a loop is running."""
+    wraps = target.kind is Kind.FUNCTION and hasattr(target.fn, "__wrapped__")
+    if wraps and inspect.iscoroutinefunction(inspect.unwrap(target.fn)):
+        target.defers = CoroutineType
+
+
+class AnySite(Site):
+    """For `policy.call` and `policy.acall`: the callable is the first argument."""
+
+    def __init__(self, declared: Plan, kind: Kind) -> None:
+        super().__init__(declared, Target(operator.call, kind))
+
+    def check(self, plan: Plan) -> None:
+        pass
+
+    def bind(self, plan: Plan) -> None:
+        self.plan = plan
+        self.gate = plan.gate
+        self.max_time = None if plan.max_time == math.inf else plan.max_time
+        self.careful = plan.careful or (self.mode is BLOCKING and bool(plan.async_options))
+
+    def start(self, args: Args, kwargs: Kwargs, scope: Scope | None = None) -> Run:
+        if not (args and callable(args[0])):
+            raise TypeError("the first argument must be the function to call")
+        plan, target = self.plan, Target(args[0], Kind.COROUTINE if self.mode is AWAITING else None)
+        if plan.pending is not None:
+            return Site(self.declared, target).start(args[1:], kwargs, scope)
+        plan.check(target.kind)
+        if plan.guards or plan.durable:
+            foresee(target)
+        return Run(plan, target, args[1:], kwargs, self.mode, scope)
+
+
+def _any_streams(kwargs: Kwargs) -> bool:
+    for value in kwargs.values():
+        if type(value) not in inert and is_stream(value):
+            return True
+    return FILES_PARAMETER in kwargs
+
+
+def _is_success(value: Any) -> bool:
+    return (status_of(value) or 0) < 400 and not is_deferred(value)
+
+
+def _open_scope(started: float, max_time: float | None) -> Scope:
+    scope = Scope()
+    scope.parent = active.get()
+    if max_time:
+        scope.deadline = started + max_time
+    return scope
+
+
+# The two wrappers below are twins. Sharing their lines would take a call, which is a fifth of their whole cost.
+
+
+def wrap_function(site: Site) -> Callable[..., Any]:
+    fn = site.target.fn
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if site.careful or ambient.careful or (kwargs and _any_streams(kwargs)):
+            return dispatch(site.start(args, kwargs))
+        for value in args:
+            if type(value) not in inert and is_stream(value):
+                return dispatch(site.start(args, kwargs))
+        started = monotonic()
+        gate, ticket, scope = site.gate, None, None
+        if gate and (site.target.defers or (ticket := gate.enter(started)) is None):
+            return dispatch(site.start(args, kwargs))
+        if ambient.tracking or site.max_time:
+            token = active.set(scope := _open_scope(started, site.max_time))
+        try:
+            value = fn(*args, **kwargs) if kwargs else fn(*args)
+        except BaseException as error:
+            if not (run := site.take_over(args, kwargs, scope, started, ticket)).catch(error):
+                raise
+        else:
+            try:
+                fine = (kind := type(value)) in plain or (kind in ordinary and not hasattr(value, "headers"))
+            except Exception:
+                fine = False
+            if fine or _is_success(value):
+                if gate:
+                    gate.succeeded(ticket, started)
+                if scope:
+                    scope.close()
+                return value
+            run = site.take_over(args, kwargs, scope, started, ticket)
+            run.catch(None)
+            run.value, value = value, None
+        finally:
+            if scope:
+                active.reset(token)
+        return hand_over(run) if is_deferred(run.value) else drive(run)
+
+    return wrapper
+
+
+def wrap_coroutine(site: Site) -> Callable[..., Any]:
+    fn = site.target.fn
+
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if site.careful or ambient.careful or (kwargs and _any_streams(kwargs)):
+            return await drive_async(site.start(args, kwargs))
+        for value in args:
+            if type(value) not in inert and is_stream(value):
+                return await drive_async(site.start(args, kwargs))
+        started = monotonic()
+        gate, ticket, scope = site.gate, None, None
+        if gate and (ticket := gate.enter(started)) is None:
+            return await drive_async(site.start(args, kwargs))
+        if ambient.tracking or site.max_time:
+            token = active.set(scope := _open_scope(started, site.max_time))
+        try:
+            value = fn(*args, **kwargs) if kwargs else fn(*args)
+            if type(value) is CoroutineType or inspect.isawaitable(value):
+                value = await value
+        except BaseException as error:
+            value = None
+            if not (run := site.take_over(args, kwargs, scope, started, ticket)).catch(error):
+                raise
+        else:
+            try:
+                fine = (kind := type(value)) in plain or (kind in ordinary and not hasattr(value, "headers"))
+            except Exception:
+                fine = False
+            if fine or (status_of(value) or 0) < 400:
+                if gate:
+                    gate.succeeded(ticket, started)
+                if scope:
+                    scope.close()
+                return value
+            run = site.take_over(args, kwargs, scope, started, ticket)
+            run.catch(None)
+            run.value, value = value, None
+        finally:
+            if scope:
+                try:
+                    active.reset(token)
+                except ValueError:  # the collector is closing this coroutine, from another context
+                    pass
+        return await drive_async(run)
+
+    return wrapper

@@ -1,0 +1,1 @@
+"""The pending queue and the ledger."""

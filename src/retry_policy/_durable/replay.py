@@ -1,0 +1,183 @@
+"""One pass over a pending queue."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from contextvars import Context, copy_context
+from typing import Any, NamedTuple
+
+from .. import _loops, _scope
+from .._ambient import logger
+from .._clock import Clock
+from .._names import loaded_module, module_name, printable
+from .._target import Args, Kind, Kwargs, Target
+from .._waiting import Mode
+from .book import Book, Lease
+from .records import Move
+from .view import PendingCall, Replayed, view
+
+PAGE = 500
+
+
+class Sender(NamedTuple):
+    target: Target
+    resend: Callable[[Args, Kwargs, Lease], Any]
+
+
+class _NotHere(Exception):
+    """Another process may be able to send this record."""
+
+
+class _Unusable(Exception):
+    """No process can send this record as it is. The arguments are the reason and the detail."""
+
+
+class Replay:
+    def __init__(
+        self,
+        book: Book,
+        clock: Clock,
+        senders: Mapping[str, Sender],
+        supply: Callable[[PendingCall], Mapping[str, Any]],
+        limit: float,
+        max_replays: int,
+    ) -> None:
+        self.book, self.clock, self.senders = book, clock, senders
+        self.supply, self.limit, self.max_replays = supply, limit, max_replays
+        self.counts = Replayed()
+        self.told: set[str] = set()
+        self.stack = ExitStack()
+        self.runner: Any = None
+
+    async def run(self, mode: Mode) -> Replayed:
+        store, space, counts = self.book.store, self.book.space, self.counts
+        ask = functools.partial(mode.offload, store._submit)
+        # Calls that are parked meanwhile must not keep the pass going for ever.
+        limit, key = min(self.limit, await ask(lambda: store.count(space))), ""
+        with self.stack:
+            while limit and (page := await ask(functools.partial(store.scan, space, key, PAGE))):
+                now = await ask(lambda: self.book.now(self.clock))
+                for key, due in page:
+                    if due <= now and counts.sent + counts.parked + counts.dead < limit:
+                        move = await ask(functools.partial(self.book.send, key, "look", self.clock))
+                        if move.state in ("due", "abandoned", "damaged"):
+                            await self._one(mode, key, move)
+                if counts.sent + counts.parked + counts.dead >= limit:
+                    break
+        return counts
+
+    async def _one(self, mode: Mode, key: str, seen: Move) -> None:
+        lease, send, problem = Lease(self.book, key, self.clock), None, None
+        try:
+            send = await self._prepare(mode, lease, seen) if seen.record else None
+        except _Unusable as unusable:
+            problem = unusable.args
+        except _NotHere as why:
+            self.counts.skipped += 1
+            if str(why) not in self.told:
+                self.told.add(str(why))
+                logger.warning("replay skips %s", printable(str(why)))
+            return
+
+        submit = self.book.store._submit
+        try:
+            move = await mode.offload(submit, lambda: lease.take("claim"))
+        except BaseException:
+            mode.detach(submit, lambda: lease.end("park", busy=False, replays=seen.record.get("replays", 0)))
+            raise
+        if move is None or not (move.moved or move.state == "damaged"):
+            return  # another worker was quicker
+        if move.moved and lease.record["replays"] > self.max_replays:  # its senders keep dying
+            problem = problem or ("max_replays", None)
+        if move.moved and problem:
+            fields = {"reason": problem[0], "detail": problem[1], "replays": lease.record["replays"] - 1}
+            await mode.offload(submit, lambda: lease.end("bury", **fields))
+        elif move.moved and send:
+            await self._send(mode, *send)
+
+        ending = lease.ending[0] if lease.ending else "bury"
+        self.counts.sent += ending == "clear"
+        self.counts.parked += ending == "park"
+        if ending == "bury":
+            self.counts.dead += 1
+            reason = lease.ending[2]["reason"] if lease.ending else "damaged"
+            logger.error("the pending call %s is set aside as dead: %s", printable(key), reason)
+
+    async def _send(self, mode: Mode, is_async: bool, send: Callable[[], Any]) -> None:
+        # A replayed call is nobody's inner call, wherever replay is called from.
+        token = _scope.active.set(None)
+        try:
+            if is_async and mode.is_async:
+                await send()
+            elif is_async:
+                self._runner().run(send(), context=copy_context())
+            else:
+                context: Context = copy_context()
+                await mode.offload(self._threads, lambda: context.run(send))
+        except Exception:  # the record says how it went
+            pass
+        finally:
+            _scope.active.reset(token)
+
+    def _runner(self) -> Any:
+        if self.runner is None:
+            import asyncio
+
+            self.runner = self.stack.enter_context(asyncio.Runner())
+        return self.runner
+
+    def _threads(self, job: Callable[[], Any]) -> Any:
+        if self.runner is None:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self.runner = ThreadPoolExecutor(1, "retry_policy-replay")
+            self.stack.callback(self.runner.shutdown, wait=False)
+        return self.runner.submit(job)
+
+    async def _prepare(self, mode: Mode, lease: Lease, seen: Move) -> tuple[bool, Callable[[], Any]]:
+        call = view(lease.key, seen)
+        target, resend = self._sender(call.function)
+        is_async = target.kind is Kind.COROUTINE or target.defers is not None
+        if is_async and not mode.is_async and _loops.current():
+            raise TypeError("replay can't send an async function's calls from inside an event loop: await areplay")
+        try:
+            values, omitted = call.arguments, [str(name) for name in seen.record["omitted"]]
+            if not isinstance(call.key, str):
+                raise ValueError
+        except Exception as error:
+            gone = type(error) is LookupError
+            raise _Unusable("signature" if gone else "damaged", str(error) if gone else "it can't be decoded") from None
+        try:
+            supplied = await mode.resolve(self.supply(call)) if omitted else {}
+        except Exception as error:
+            raise _NotHere(f"{call.function}: the function given as omitted raised {type(error).__name__}") from None
+        if missing := [name for name in omitted if name not in supplied]:
+            raise _NotHere(f"{call.function}: give it the omitted {', '.join(missing)}")
+        try:
+            args, kwargs = target.parameters.spread(values | {name: supplied[name] for name in omitted})
+        except TypeError as error:
+            raise _Unusable("signature", str(error)) from None
+        return is_async, lambda: resend(args, kwargs, lease)
+
+    def _sender(self, function: str) -> Sender:
+        name, _, qualified = function.partition(":")
+        if sender := self.senders.get(function):
+            return sender
+        module = loaded_module(name)
+        if module and (sender := self.senders.get(f"{module_name(module.__name__)}:{qualified}")):
+            return sender
+        if module is None and _importable(name):
+            raise _NotHere(f"{function}: its module is not imported")
+        raise _Unusable("unknown_function", "no function of this name is decorated with this queue")
+
+
+def _importable(name: str) -> bool:
+    """Look only at the first package that is not loaded: finding anything below it would run its code."""
+    parts = name.split(".")
+    first = next(n for i in range(len(parts)) if (n := ".".join(parts[: i + 1])) not in sys.modules or n == name)
+    try:
+        return importlib.util.find_spec(first) is not None
+    except (ImportError, ValueError):
+        return False

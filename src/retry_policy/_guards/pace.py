@@ -1,0 +1,63 @@
+"""Pacing to a known limit.
+
+Every pacing state starts with `due`, the time by which all permits so far are paid for, and `resume`, the end of the
+shared pause.
+"""
+
+from .cell import LONG_AGO, State
+
+# Permits are spaced as if the period were 2.5% longer. Up to 0.5% of that goes to catching up after late wake-ups.
+# The rest is for requests that reach the server closer together than they left.
+HEADROOM = 1.025
+_GUARANTEED = 1.02
+_SLACK, _MAX_SLACK = 0.005, 0.005
+EARLY = 1e-6  # rounding in epoch-sized times
+
+
+class Pace:
+    initial: State = (LONG_AGO, LONG_AGO, 0, ())  # then what is left of this batch, and the log
+
+    def __init__(self, limit: int, per: float, burst: int, weighted: bool) -> None:
+        self.limit = limit
+        self.burst = burst
+        self.memory = per * _GUARANTEED
+        self.interval = per * HEADROOM / limit
+        self.slack = min(per * _SLACK, _MAX_SLACK)
+        # Spacing alone keeps the limit only for single permits. Batches and weights need a log of the last period.
+        self.logged = weighted or burst > 1
+        # At high rates one trip to a store may fetch the permits of the next moment too.
+        self.most_at_once = 1 if self.logged else max(1, int(self.slack / self.interval))
+
+    def take(self, state: State, now: float, cost: float, spend: bool) -> tuple[State, float]:
+        """Returns 0 if the permit is to be had now, and otherwise the wait."""
+        due, resume, left, log = state
+        if resume > now + EARLY:
+            return state, resume - now
+        if due <= now + EARLY:
+            left = self.burst
+            if now - due > self.slack:
+                due = now
+        elif cost > left:
+            return state, due - now
+        if self.logged:
+            log = [entry for entry in log if entry[1] + self.memory > now + EARLY]
+            excess = sum(entry[2] for entry in log) + cost - self.limit
+            for _, last, amount in log if excess > 1e-9 else ():
+                if (excess := excess - amount) <= 1e-9:
+                    return state, last + self.memory - now
+            # Entries (first, last, amount) merge when close, which bounds the log and errs on the safe side.
+            first, last, amount = log.pop() if log and now - log[-1][0] < self.memory / 200 else (now, now, 0)
+            log.append((first, max(last, now), amount + cost))
+        if not spend:
+            return state, 0.0
+        return (due + cost * self.interval, resume, left - cost if left > cost else 0, log), 0.0
+
+    def throttled(self, state: State, now: float, age: float, hint: float | None, wait: float) -> tuple[State, None]:
+        """Without a hint, everyone waits out the throttled caller's backoff."""
+        due, resume, _, log = state
+        resume = max(resume, now + (hint or wait))
+        return (max(due, resume), resume, 0, log), None
+
+    def backlog(self, load: float) -> float:
+        """The least time that this much queued weight needs."""
+        return max(load + 1 - self.burst, 0) * self.interval

@@ -1,0 +1,146 @@
+"""The policy object: frozen options, and the ways to apply them."""
+
+import functools
+import sys
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
+from datetime import timedelta
+from typing import Any, NoReturn, ParamSpec, TypeVar, overload
+
+from typing_extensions import Unpack
+
+from . import _validate
+from ._drivers import bulk
+from ._drivers.block import Block
+from ._drivers.decorate import by_instance, decorate, through_descriptors
+from ._drivers.site import AnySite, Site, wrap_coroutine, wrap_function
+from ._events import Outcome
+from ._names import full_name, printable
+from ._options import DEFAULTS, NamedOptions, Plan, frozen
+from ._target import Args, Kind, Target
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Item = TypeVar("Item")
+Decoratable = TypeVar(
+    "Decoratable", bound="Callable[..., Any] | classmethod[Any, Any, Any] | property | functools.cached_property[Any]"
+)
+
+
+class RetryPolicy:
+    """An immutable set of options, checked when built. Make one with `retry_policy(...)`.
+
+    Use it as a decorator, through `call`, `acall`, `map` and `amap`, or as a block: `for attempt in policy:`.
+    Each option can be read as an attribute.
+    """
+
+    _declared: Plan
+    _site: AnySite
+
+    def __init__(self, **options: Unpack[NamedOptions]) -> None:
+        declared = Plan(frozen(options))
+        vars(self).update(_declared=declared, _site=AnySite(declared, Kind.FUNCTION))
+
+    def __call__(self, fn: Decoratable, /) -> Decoratable:
+        return through_descriptors(fn, functools.partial(decorate, self, self._declared))  # type: ignore[no-any-return]
+
+    def replace(self, **options: Unpack[NamedOptions]) -> "RetryPolicy":
+        """A copy with some options changed. It shares this policy's limiter, breaker and other guards."""
+        return RetryPolicy(**{**self._declared.options, **options})
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `fn(*args, **kwargs)` under this policy."""
+        # From now on the instance attribute is found first, and this method's own cost is saved.
+        vars(self)["call"] = wrapper = wrap_function(self._site)
+        return wrapper(fn, *args, **kwargs)  # type: ignore[no-any-return]
+
+    async def acall(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Await `fn(*args, **kwargs)` under this policy. `fn` may be any callable that returns an awaitable."""
+        vars(self)["acall"] = wrapper = wrap_coroutine(AnySite(self._declared, Kind.COROUTINE))
+        return await wrapper(fn, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def map(
+        self, fn: Callable[[Item], T], items: Iterable[Item], concurrency: int = 1
+    ) -> Generator[Outcome[Item, T], None, None]:
+        """Call `fn(item)` for each item, in `concurrency` threads. Yields the outcomes lazily, in order."""
+        target = Target(_validate.function("fn", fn))
+        if target.kind is not Kind.FUNCTION:
+            raise TypeError(f"map needs a sync function, not {target.kind.value}; for an async function use amap")
+        return bulk.each(Site(self._declared, target), iter(items), _workers(concurrency))
+
+    def amap(
+        self, fn: Callable[[Item], Awaitable[T]], items: Iterable[Item] | AsyncIterable[Item], concurrency: int = 1
+    ) -> AsyncGenerator[Outcome[Item, T], None]:
+        """Await `fn(item)` for each item, in `concurrency` tasks. Yields the outcomes lazily, in order."""
+        if (kind := Target(_validate.function("fn", fn)).kind) not in (Kind.FUNCTION, Kind.COROUTINE):
+            raise TypeError(f"amap needs an async function, not {kind.value}")
+        return bulk.each_async(Site(self._declared, Target(fn, Kind.COROUTINE)), items, _workers(concurrency))
+
+    def __iter__(self) -> Block:
+        return Block(self._site.plan, Kind.BLOCK, sys._getframe(1))
+
+    def __aiter__(self) -> Block:
+        return Block(self._site.plan, Kind.ASYNC_BLOCK, sys._getframe(1))
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a RetryPolicy is immutable: use replace(), or configure() for a named one")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(RetryPolicy, **self._declared.options), ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RetryPolicy) and DEFAULTS | self._options == DEFAULTS | other._options
+
+    def __hash__(self) -> int:
+        return hash((self._declared.name, self._declared.max_tries))
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return dict(self._declared.options)
+
+    def __repr__(self) -> str:
+        return f"RetryPolicy({', '.join(f'{name}={_show(value)}' for name, value in self._options.items())})"
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DEFAULTS:
+            raise AttributeError(f"a RetryPolicy has no attribute {name!r}")
+        return self._declared.options.get(name, DEFAULTS[name])
+
+
+def _workers(concurrency: object) -> int:
+    return _validate.count("concurrency", concurrency, high=100_000)
+
+
+def _show(value: object) -> str:
+    """Other people's objects appear by name alone, as their reprs may hold secrets."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_show, value))}]"
+    if isinstance(value, str | int | float | timedelta | None) or type(value).__module__.startswith("retry_policy."):
+        return repr(value)
+    return printable(full_name(value, ":").partition(":")[2])
+
+
+@overload
+def retry_policy(fn: Decoratable, /, **options: Unpack[NamedOptions]) -> Decoratable: ...
+@overload
+def retry_policy(**options: Unpack[NamedOptions]) -> RetryPolicy: ...
+def retry_policy(*fn: Any, **options: Any) -> Any:
+    """Decorate a function with the default policy or, given only options, return a `RetryPolicy`."""
+    if len(fn) > 1:
+        raise TypeError("retry_policy takes its options by name, as max_tries=3")
+    return RetryPolicy(**options)(fn[0]) if fn else RetryPolicy(**options)
+
+
+def policy_from(attribute: str) -> Callable[[Decoratable], Decoratable]:
+    """Decorate a method with the policy that its instance holds in `attribute`, looked up at each call."""
+    _validate.text("the attribute given to policy_from", attribute)
+
+    def policy_of(args: Args) -> RetryPolicy:
+        policy = getattr(args[0], attribute, None) if args else None
+        if not isinstance(policy, RetryPolicy):
+            raise _validate.wrong_type(f"for policy_from, the instance's {attribute!r}", "a RetryPolicy", policy)
+        return policy
+
+    return lambda fn: through_descriptors(fn, functools.partial(by_instance, policy_of))

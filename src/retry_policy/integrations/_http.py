@@ -1,0 +1,110 @@
+"""What all HTTP integrations share: a request, seen as a call."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .. import _scope, _validate
+from .._classify import probe
+from .._classify.tables import BODY_STATUSES
+from .._drivers.functions import drive, drive_async
+from .._drivers.site import Site, wrap_coroutine, wrap_function
+from .._keys import random_key
+from .._policy import RetryPolicy
+from .._scope import Scope
+from .._target import Args, Kind, Kwargs, Provider, Target
+
+KEY_HEADER = "Idempotency-Key"
+# RFC 9110, section 9.2.2, and QUERY. Any other method counts as a write.
+IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
+_MAX_PEEK = 65536
+_NEEDS_A_FUNCTION = {
+    "fallback": "a client expects a response or an error",
+    "pending": "a request can't be rebuilt for a replay",
+    "ledger": "a response can't be stored",
+    "verify": "only the caller knows what a request was meant to do",
+}
+
+
+class Requests(Target, ABC):
+    """The function that sends one request, which is its first argument."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def body(self, request: Any) -> bytes | None:
+        """The whole body, if it is in memory."""
+
+    @abstractmethod
+    def streams(self, request: Any) -> Iterable[Any]:
+        """The files and iterators that the body is read from."""
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        for option, why in _NEEDS_A_FUNCTION.items():
+            if options.get(option) is not None:
+                raise TypeError(f"{option} can't serve a whole client, as {why}: decorate the function that calls it")
+
+    def declares(self, name: str) -> bool:
+        return False
+
+    def arguments(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        request = args[0]
+        return {"method": request.method, "url": str(request.url), "body": self.body(request), "request": request}
+
+    def identity(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        request = args[0]
+        body = self.body(request) or b""
+        # A multipart boundary is random, and would make every repeat look like a new request.
+        if boundary := re.search(r'boundary="?([^";]+)', request.headers.get("Content-Type", "")):
+            body = body.replace(boundary[1].encode(), b"")
+        size = request.headers.get("Content-Length")
+        return [request.method, str(request.url), size, hashlib.sha256(body).hexdigest()]
+
+    def callers_key(self, args: Args, kwargs: Kwargs) -> Any:
+        key = args[0].headers.get(KEY_HEADER) or None
+        return key.decode("latin-1") if isinstance(key, bytes) else key
+
+    def with_key(self, args: Args, kwargs: Kwargs, key: str) -> tuple[Args, Kwargs]:
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("an idempotency key that goes in a header must be printable ASCII")
+        args[0].headers[KEY_HEADER] = key
+        return args, kwargs
+
+    def provider(self, option: Provider | None, args: Args, parent: Scope | None) -> Provider | None:
+        if args[0].method in IDEMPOTENT_METHODS:
+            return None
+        outer = _scope.keyed(parent)
+        return random_key if outer and outer.keys_requests else option  # under a key, random_key is derived from it
+
+    def idempotent(self, args: Args, option: bool | None) -> bool | None:
+        safe = args[0].method in IDEMPOTENT_METHODS or self.callers_key(args, {}) is not None
+        return safe if option is None else option
+
+    def uploads(self, args: Args, kwargs: Kwargs, deep: bool) -> Iterable[Any]:
+        return self.streams(args[0])
+
+    def host(self, args: Args) -> str | None:
+        return probe.host(args[0].url)
+
+
+class Sender:
+    """`quick` serves requests with no key to inherit and no stream to mark. `careful` serves any."""
+
+    __slots__ = ("_site", "quick")
+
+    def __init__(self, policy: RetryPolicy | None, target: Requests) -> None:
+        if not isinstance(policy, RetryPolicy | None):
+            raise _validate.wrong_type("policy", "a RetryPolicy, as retry_policy() returns", policy)
+        self._site = Site((policy or RetryPolicy())._declared, target)
+        self.quick: Callable[..., Any] = (wrap_function if target.kind is Kind.FUNCTION else wrap_coroutine)(self._site)
+
+    def careful(self, *args: Any, **kwargs: Any) -> Any:
+        return (drive_async if self._site.mode.is_async else drive)(self._site.start(args, kwargs))
+
+
+def worth_reading(status: int, headers: Mapping[str, str]) -> bool:
+    """Whether the body is small, and may say if this status is worth retrying."""
+    length = headers.get("Content-Length", "") if status in BODY_STATUSES else ""
+    return length.isdecimal() and 0 < int(length) <= _MAX_PEEK

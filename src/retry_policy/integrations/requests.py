@@ -1,0 +1,57 @@
+"""A policy for every request of a requests session."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from requests import PreparedRequest, Response
+from requests.adapters import HTTPAdapter
+
+from .._policy import RetryPolicy
+from .._scope import active
+from .._target import Kind
+from ._http import IDEMPOTENT_METHODS, Requests, Sender, worth_reading
+
+__all__ = ["RetryAdapter"]
+
+_IN_MEMORY = (type(None), bytes, str, bytearray)
+
+
+class _Requests(Requests):
+    __slots__ = ()
+
+    def body(self, request: Any) -> bytes | None:
+        body = request.body or b""
+        return body.encode() if isinstance(body, str) else bytes(body) if isinstance(body, bytes | bytearray) else None
+
+    def streams(self, request: Any) -> Iterable[Any]:
+        return () if isinstance(request.body, (*_IN_MEMORY, list, tuple)) else (request.body,)
+
+
+class RetryAdapter(HTTPAdapter):
+    """For `session.mount(...)`. Other options, such as `pool_maxsize`, go to `HTTPAdapter`."""
+
+    __attrs__ = [*HTTPAdapter.__attrs__, "_policy"]  # noqa: RUF012 - what a pickled session keeps
+
+    def __init__(self, policy: RetryPolicy | None = None, **options: Any) -> None:
+        if "max_retries" in options:
+            raise TypeError("max_retries would multiply with the policy's retries: set max_tries on the policy")
+        super().__init__(**options)
+        self._policy = policy
+        self._connect()
+
+    def _connect(self) -> None:
+        self._sender = Sender(self._policy, _Requests(self._send, Kind.FUNCTION, "requests"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._connect()
+
+    def _send(self, request: PreparedRequest, options: tuple[Any, Any]) -> Response:
+        response = super().send(request, *options[0], **options[1])
+        if response.status_code > 400 and worth_reading(response.status_code, response.headers):
+            response.content  # noqa: B018 - reads the body
+        return response
+
+    def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
+        quick = type(request.body) in _IN_MEMORY and (request.method in IDEMPOTENT_METHODS or active.get() is None)
+        return (self._sender.quick if quick else self._sender.careful)(request, (args, kwargs))  # type: ignore[no-any-return]
