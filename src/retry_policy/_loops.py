@@ -110,7 +110,7 @@ class Trio:
         scope = self.trio.CancelScope().__enter__()
 
         def leave(error: BaseException | None) -> bool:
-            return bool(scope.__exit__(error and type(error), error, None))
+            return scope.__exit__(None if error is None else type(error), error, None) and error is not None
 
         return scope.cancel, leave
 

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 
 from . import _validate
 from ._ambient import ambient
-from ._backoff import exponential
+from ._backoff import exponential, fixed
 from ._classify.rules import TRANSIENT, Classifier, Rules, RuleSet, is_collection
 from ._clock import REAL, Clock
 from ._durable.ledger import Ledger
@@ -22,7 +22,7 @@ from ._guards.budget import RetryBudget
 from ._guards.concurrency import ConcurrencyLimit
 from ._guards.limiter import RateLimiter
 from ._guards.permits import Gate, Guards
-from ._keys import KeyFromArgs
+from ._keys import KeyFromArgs, key_from_args
 from ._target import ASYNC_KINDS, Kind
 
 
@@ -65,10 +65,13 @@ def _instance(kind: type, wanted: str = "") -> Callable[[str, object], Any]:
     return check
 
 
-def _backoff(option: str, value: object) -> Any:
-    if not callable(value) or getattr(value, "__module__", None) == exponential.__module__ != type(value).__module__:
-        raise _validate.wrong_type(option, "fixed(seconds), exponential(...) or a function of the Attempt", value)
-    return _validate.plain_function(option, value)
+def _made_by(*factories: object, wanted: str) -> Callable[[str, object], Any]:
+    def check(option: str, value: object) -> Any:
+        if not callable(value) or any(value is factory for factory in factories):  # the brackets were forgotten
+            raise _validate.wrong_type(option, wanted, value)
+        return _validate.plain_function(option, value)
+
+    return check
 
 
 def _limiters(option: str, value: Any) -> tuple[RateLimiter, ...]:
@@ -81,12 +84,12 @@ _TABLE: dict[str, tuple[Any, Callable[[str, Any], Any]]] = {
     "name": (None, _validate.text),
     "max_tries": (5, _validate.count),
     "max_time": (None, partial(_validate.seconds, low=1e-6)),
-    "backoff": (exponential(1, cap=32), _backoff),
+    "backoff": (exponential(1, cap=32), _made_by(fixed, exponential, wanted="fixed(...), exponential(...) or your own")),
     "max_retry_after": (120, _validate.seconds),
     "retry_on": (TRANSIENT, Rules),
     "never_on": (None, Rules),
     "retry_if_result": (None, _validate.plain_function),
-    "idempotency_key": (None, _validate.plain_function),
+    "idempotency_key": (None, _made_by(key_from_args, wanted="random_key, key_from_args(...) or your own")),
     "idempotent": (None, _validate.flag),
     "on_attempt": (None, _validate.function),
     "on_give_up": (None, _validate.function),

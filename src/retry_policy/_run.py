@@ -304,7 +304,7 @@ class Run:
             chain = probe.chain(error, self.handling)
             verdict = plan.classifier.error(chain, self.handling, self.clock)
             if verdict.retry and len(chain) > 1:
-                _tracebacks.raise_buried_interrupt(chain, self.mode.is_async, self.cancellations)
+                _tracebacks.raise_buried_interrupt(chain, self.cancellations)
 
         inner = _safety.inner_endings(chain, verdict, self.stamp)
         idempotent = self.target.idempotent(self.args, plan.idempotent)
@@ -402,7 +402,7 @@ class Run:
             await responses.release(verdict.response, self.mode)
         if not (plan.guards or plan.durable or plan.verify) and _scope.remaining(self.scope) == math.inf:
             self.value = self.error = self.verdict = None
-        elif self.error:  # the call can still end without another attempt, and would then need its error
+        elif self.error is not None:  # the call can still end without another attempt, and would then need its error
             _tracebacks.free_locals(probe.chain(self.error, self.handling))
         return None
 
@@ -484,7 +484,7 @@ class Run:
             await self._tell("on_give_up", failure)
         if passing and plan.fallback and not self.replayed:
             self.value, self.error = await self.mode.resolve(plan.fallback(failure)), None
-        discarded = self.error or self.replayed or self.value is not failure.result
+        discarded = self.error is not None or self.replayed or self.value is not failure.result
         if discarded and verdict and verdict.response is not None and failure.result is not None:
             await responses.release(verdict.response, self.mode)
 

@@ -41,7 +41,7 @@ def has_key(target: Target, args: Args, kwargs: Kwargs, scope: Scope, since: flo
 
 def vouched_for(error: BaseException | None, since: float) -> bool:
     """Whether inner policies, which knew more about their own calls, found this failure safe to repeat."""
-    for leaf in probe.leaves(error) if error else ():
+    for leaf in probe.leaves(error) if error is not None else ():
         causes = [leaf]
         while (cause := probe.get(causes[-1], "__cause__")) is not None and len(causes) < probe.MAX_LINKS:
             causes.append(cause)

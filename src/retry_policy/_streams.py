@@ -10,6 +10,7 @@ from typing import Any
 # Puts one argument back as it was, and says whether that worked.
 Rewind = Callable[[], bool]
 
+FILES = "files"  # the parameter in which requests and httpx take a dict of uploads
 MAX_CACHED_TYPES = 2048
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS = (dict, list, tuple)
@@ -27,10 +28,18 @@ def is_stream(value: object) -> bool:
         return False
     if _is_stream_type(kind):
         return True
+    if kind is functools.partial:  # it may hold one
+        return False
     if len(inert) >= MAX_CACHED_TYPES:
         inert.clear()
     inert.add(kind)
     return False
+
+
+def has_stream(value: object) -> bool:
+    if type(value) is functools.partial:
+        return any(map(is_stream, (*value.args, *value.keywords.values()))) or FILES in value.keywords
+    return is_stream(value)
 
 
 @functools.lru_cache(MAX_CACHED_TYPES)

@@ -19,7 +19,6 @@ Kwargs = dict[str, Any]
 Provider = Callable[[Call], object]
 
 KEY_PARAMETER = "idempotency_key"
-FILES_PARAMETER = "files"  # where requests and httpx take a dict of uploads
 
 
 class Kind(enum.Enum):
@@ -177,7 +176,7 @@ class Target:
         if isinstance(fn := self.fn, functools.partial):
             return Target(fn.func).uploads(fn.args + args, fn.keywords | kwargs, deep)
         values = (*args, *kwargs.values()) if kwargs else args
-        if deep or FILES_PARAMETER in kwargs or self.declares(FILES_PARAMETER):
+        if deep or _streams.FILES in kwargs or self.declares(_streams.FILES):
             found = list(_streams.find(values))
         else:
             found = [value for value in values if type(value) not in _streams.inert and _streams.is_stream(value)]

@@ -13,10 +13,10 @@ def timeout(cancellation: BaseException | None, seconds: float | None) -> Timeou
     return error
 
 
-def raise_buried_interrupt(chain: list[BaseException], is_async: bool, cancellations: int) -> None:
+def raise_buried_interrupt(chain: list[BaseException], cancellations: int) -> None:
     """If clean-up raised while the call was being cancelled or interrupted, carry on with that instead of retrying."""
     buried: BaseException | None = next((link for link in chain if isinstance(link, KeyboardInterrupt | SystemExit)), None)
-    if buried is None and is_async and (loop := _loops.current()):
+    if buried is None and (loop := _loops.current()):
         buried = loop.buried_cancellation(chain, cancellations)
     if buried is not None:
         try:

@@ -38,7 +38,7 @@ def read(error: BaseException, chain: list[BaseException], boundary: BaseExcepti
     try:
         if isinstance(error, TryAgain):
             # The user asks for the retry, but the error that they were handling still tells what became of the work.
-            verdict.applied = False
+            verdict.applied = len(chain) > 1
             if len(chain) > 1:
                 _walk(chain[1], boundary, clock, verdict)
                 verdict.applied = verdict.applied and (verdict.transient or verdict.status is not None)

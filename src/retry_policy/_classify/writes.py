@@ -14,13 +14,22 @@ from .verdict import Verdict
 _KNOWN = tables.PLAIN_CLIENTS | tables.SDKS | tables.FRESH_KEY_SDKS
 
 
-def _requests(frame: FrameType) -> Iterator[tuple[Any, Any, Any]]:
+def _requests(frame: FrameType, verdict: Verdict) -> Iterator[tuple[Any, Any, Any]]:
     """The method, headers and URL of each request that a client's frame knows about."""
     names = dict(frame.f_locals)
-    owner = names.get("self")
+    owner, history = names.get("self"), names.get("history")
     yield names.get("method") or probe.get(owner, "_method"), names.get("headers"), names.get("url")
     for request in (names.get("request"), names.get("req"), probe.first(owner, tables.REQUEST_PATHS)):
         yield _describe(request)
+
+    # "Never sent" describes only the last hop, and a redirect may have turned the write into a GET.
+    if type(history) is list and history:
+        verdict.applied = True
+        yield _describe(probe.first(history[0], tables.REQUEST_PATHS))
+    elif frame.f_code.co_name in tables.REDIRECT_FUNCTIONS or names.get("redirect_location"):
+        verdict.applied = True
+        if probe.get(names, "response", "status") == 303:  # urllib3 forgets the first method, but 303 answers writes
+            yield "POST", None, None
 
 
 def _describe(request: Any) -> tuple[Any, Any, Any]:
@@ -34,17 +43,14 @@ def read(chain: list[BaseException], verdict: Verdict) -> None:
             packages.add(package)
             verdict.host = verdict.host or host_of(link)
             requests.append(_describe(probe.first(link, tables.REQUEST_PATHS)))
+            verdict.applied = verdict.applied or bool(probe.get(link, "response", "redirect_count"))
         trace = probe.get(link, "__traceback__")
         while trace is not None:
             frame, trace = trace.tb_frame, trace.tb_next
             if (package := probe.package(frame.f_globals.get("__name__"))) in _KNOWN:
                 packages.add(package)
                 if package in tables.PLAIN_CLIENTS and verdict.status is None:
-                    requests.extend(_requests(frame))
-                    # "Never sent" describes only the last hop.
-                    history = frame.f_locals.get("history")
-                    if frame.f_code.co_name in tables.REDIRECT_FUNCTIONS or (type(history) is list and history):
-                        verdict.applied = True
+                    requests.extend(_requests(frame, verdict))
     if not packages:
         return
 

@@ -74,7 +74,7 @@ def each(site: Site, items: Iterable[Any], concurrency: int) -> Generator[Outcom
             yield started.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-    if broken:
+    if broken is not None:
         raise broken
 
 
@@ -169,5 +169,5 @@ async def each_async(
             yield await workers.result(started.popleft())
     finally:
         workers.cancel()
-    if broken:
+    if broken is not None:
         raise broken

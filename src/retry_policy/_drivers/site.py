@@ -15,8 +15,8 @@ from .._durable.book import Lease
 from .._options import Plan
 from .._run import Run
 from .._scope import Scope, active
-from .._streams import inert, is_stream
-from .._target import ASYNC_KINDS, FILES_PARAMETER, Args, Kind, Kwargs, Target
+from .._streams import FILES, has_stream, inert
+from .._target import ASYNC_KINDS, Args, Kind, Kwargs, Target
 from .._waiting import AWAITING, BLOCKING, Mode
 from .functions import dispatch, drive, drive_async, hand_over
 
@@ -40,7 +40,7 @@ class Site:
         self.plan = plan
         self.gate = plan.gate
         self.max_time = None if plan.max_time == math.inf else plan.max_time
-        self.careful = plan.careful or self.target.declares(FILES_PARAMETER) or self.target.defers is not None
+        self.careful = plan.careful or self.target.declares(FILES) or has_stream(self.target.fn)
         if plan.pending is not None:
             plan.pending._register(self.target, self.resend, plan.clock)
 
@@ -96,9 +96,9 @@ class AnySite(Site):
 
 def _any_streams(kwargs: Kwargs) -> bool:
     for value in kwargs.values():
-        if type(value) not in inert and is_stream(value):
+        if type(value) not in inert and has_stream(value):
             return True
-    return FILES_PARAMETER in kwargs
+    return FILES in kwargs
 
 
 def _is_success(value: Any) -> bool:
@@ -123,7 +123,7 @@ def wrap_function(site: Site) -> Callable[..., Any]:
         if site.careful or ambient.careful or (kwargs and _any_streams(kwargs)):
             return dispatch(site.start(args, kwargs))
         for value in args:
-            if type(value) not in inert and is_stream(value):
+            if type(value) not in inert and has_stream(value):
                 return dispatch(site.start(args, kwargs))
         started = monotonic()
         gate, ticket, scope = site.gate, None, None
@@ -165,7 +165,7 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
         if site.careful or ambient.careful or (kwargs and _any_streams(kwargs)):
             return await drive_async(site.start(args, kwargs))
         for value in args:
-            if type(value) not in inert and is_stream(value):
+            if type(value) not in inert and has_stream(value):
                 return await drive_async(site.start(args, kwargs))
         started = monotonic()
         gate, ticket, scope = site.gate, None, None

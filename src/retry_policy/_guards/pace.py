@@ -10,7 +10,7 @@ from .cell import LONG_AGO, State
 # The rest is for requests that reach the server closer together than they left.
 HEADROOM = 1.025
 _GUARANTEED = 1.02
-_SLACK, _MAX_SLACK = 0.005, 0.005
+_SLACK, MAX_SLACK = 0.005, 0.005
 EARLY = 1e-6  # rounding in epoch-sized times
 
 
@@ -22,7 +22,7 @@ class Pace:
         self.burst = burst
         self.memory = per * _GUARANTEED
         self.interval = per * HEADROOM / limit
-        self.slack = min(per * _SLACK, _MAX_SLACK)
+        self.slack = min(per * _SLACK, MAX_SLACK)
         # Spacing alone keeps the limit only for single permits. Batches and weights need a log of the last period.
         self.logged = weighted or burst > 1
         # At high rates one trip to a store may fetch the permits of the next moment too.

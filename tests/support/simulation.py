@@ -1,0 +1,80 @@
+"""A bulk job against a server with a quota, in virtual time."""
+
+import asyncio
+import math
+import random
+import selectors
+from dataclasses import dataclass, field
+
+from retry_policy import retry_policy
+from retry_policy._ambient import ambient
+from retry_policy.testing import FakeResponse
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Skips its own waits, so that other libraries run on the same time as ours. It is a clock for policies too."""
+
+    def __init__(self):
+        self.now, loop = 0.0, self
+
+        class Skipping(selectors.DefaultSelector):
+            def select(self, timeout=None):
+                loop.now += timeout
+                return []
+
+        super().__init__(Skipping())
+
+    def time(self):
+        return self.now
+
+    monotonic, asleep, sleep = time, staticmethod(asyncio.sleep), None.__eq__
+
+
+@dataclass
+class Job:
+    kind: type
+    limit: int
+    per: float
+    workers: int
+    hints: bool
+    change: float = 1  # what the limit is multiplied by, once half the rows are in
+    rows: int = 1500
+    seed: int = 0
+    requests: list = field(default_factory=list, repr=False)  # (arrival, whether it was accepted)
+
+    def run(self, decorate):
+        """`decorate(send, loop)` wraps the function that sends one row. Returns 429s, lost rows, and time over least."""
+        dice, accepted = random.Random(self.seed), 0
+        quota = self.kind(self.limit, self.per, dice.random())
+        ambient._random.seed(self.seed), random.seed(self.seed)
+
+        async def send():
+            nonlocal accepted
+            latency = dice.uniform(0.04, 0.12)
+            await asyncio.sleep(outward := latency * dice.uniform(0.25, 0.75))
+            wait = quota.admit(loop.now)
+            self.requests.append((loop.now, not wait))
+            accepted += not wait
+            if accepted == self.rows // 2:
+                quota.limit = int(self.limit * self.change)
+            await asyncio.sleep(latency - outward)
+            return FakeResponse(429 if wait else 200, {"Retry-After": str(math.ceil(wait))} if wait and self.hints else {})
+
+        async def main():
+            rows, call = iter(range(self.rows)), decorate(send, loop)
+
+            async def worker():
+                for _ in rows:
+                    await call()
+
+            await asyncio.gather(*(worker() for _ in range(self.workers)))
+
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            loop = runner.get_loop()
+            runner.run(main())
+            least = self.rows * self.per / self.limit * (1 + 1 / self.change) / 2
+            return len(self.requests) - accepted, self.rows - accepted, loop.now / least
+
+
+def paced(limiter):
+    return lambda send, loop: retry_policy(limiter=limiter, clock=loop)(send)

@@ -1,0 +1,257 @@
+"""Policies inside policies."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from retry_policy import TryAgain, current_key, failure_of, fixed, key_from_args, random_key, retry_policy, time_left
+from retry_policy._ambient import ambient
+from retry_policy.testing import FakeResponse
+from tests.support.script import Script, StatusError, caught
+
+# On the real clock, so that the outer calls take the fast path.
+OUTER = retry_policy(max_tries=3, backoff=fixed(0))
+ONCE = OUTER.replace(max_tries=1)
+
+
+class Shop:
+    """Records each charge's argument and key, and fails the first few charges of some orders."""
+
+    def __init__(self, provider=random_key, **failures):
+        self.seen, self.failures = [], failures
+        self.charge = ONCE.replace(idempotency_key=provider)(self.send)
+
+    def send(self, order, *more):
+        self.seen.append((order, current_key()))
+        if self.failures.get(order):
+            self.failures[order] -= 1
+            raise TimeoutError
+
+    def keys(self, order):
+        return len({key for seen, key in self.seen if seen == order})
+
+
+def fresh_key(call):
+    return random_key(call)
+
+
+@pytest.mark.parametrize("provider", [random_key, fresh_key, key_from_args("order")])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_an_inner_call_that_gave_up_keeps_its_key(provider, layers):
+    shop, client = Shop(provider, a=2), object()
+    call = OUTER(lambda: shop.charge("a", client, {"cents": 5}))
+    (call if layers == 1 else OUTER(ONCE(call.__wrapped__)))()
+    assert (len(shop.seen), shop.keys("a")) == (3, 1)
+
+
+def test_even_if_its_failure_was_swallowed_or_returned():
+    shop = Shop(a=2)
+
+    @OUTER
+    def outer():
+        try:
+            return shop.charge("a")
+        except TimeoutError:
+            pass
+        return FakeResponse(503)
+
+    outer()
+    assert (len(shop.seen), shop.keys("a")) == (3, 1)
+
+
+def test_even_if_it_ran_in_another_task():
+    shop = Shop(a=1, b=1)
+
+    @OUTER
+    async def outer():
+        await asyncio.gather(*(asyncio.to_thread(shop.charge, order) for order in "ab"), return_exceptions=True)
+        if len(shop.seen) == 2:
+            raise TryAgain
+
+    asyncio.run(outer())
+    assert (len(shop.seen), shop.keys("a"), shop.keys("b")) == (4, 1, 1)
+
+
+def test_a_call_with_other_arguments_gets_another_key():
+    for arguments in ([1, 2], [object(), object()]):
+        shop = Shop(a=1)
+        OUTER.call(lambda shop=shop, arguments=arguments: shop.charge("a", arguments.pop()))
+        assert shop.keys("a") == 2
+
+
+def test_a_later_outer_call_gets_new_keys():
+    shop = Shop(a=3)
+    outer = OUTER(lambda: shop.charge("a"))
+    caught(outer)
+    outer()
+    assert shop.keys("a") == 2
+
+
+def test_lambdas_are_told_apart_by_what_they_close_over():
+    shop, inner = Shop(b=1), ONCE.replace(idempotency_key=random_key)
+
+    @OUTER
+    def outer():
+        for order in "ab":
+            inner.call(lambda: shop.send(order))  # noqa: B023
+
+    outer()
+    assert (shop.keys("a"), shop.keys("b"), len({key for _, key in shop.seen})) == (2, 1, 3)
+
+
+@pytest.mark.parametrize("provider", [random_key, fresh_key])
+@pytest.mark.parametrize("outermost", [False, True])
+def test_under_a_keyed_call_successes_keep_their_keys_too(provider, outermost):
+    shop = Shop(provider, b=2)
+    keyed = (ONCE if outermost else OUTER).replace(idempotency_key=random_key)
+    call = keyed(lambda: [shop.charge(order) for order in "aab"])
+    OUTER.call(call) if outermost else call()
+    assert (len(shop.seen), shop.keys("a"), shop.keys("b")) == (9, 2, 1)
+
+
+def test_inner_random_keys_follow_from_the_outer_key():
+    shop = Shop()
+    outer = retry_policy(idempotency_key=key_from_args("job", namespace="n"))(lambda job: shop.charge("a"))
+    for job in (1, 1, 2):
+        outer(job)
+    assert shop.seen[0] == shop.seen[1] != shop.seen[2]
+
+
+def test_a_key_that_cannot_be_remembered_stops_the_outer_policy():
+    """A plain thread does not inherit the outer call's context."""
+    shop = Shop(a=1)
+    with ThreadPoolExecutor(1) as pool:
+        error = caught(OUTER.call, lambda: pool.submit(shop.charge, "a").result())
+    assert (failure_of(error).reason, len(shop.seen)) == ("unsafe", 1)
+
+
+@pytest.mark.parametrize(("provider", "calls"), [(None, 1), (random_key, 2)])
+def test_a_keyed_block_is_repeated_only_under_a_keyed_call(provider, calls):
+    shop = Shop(a=1)
+
+    @OUTER.replace(idempotency_key=provider)
+    def outer():
+        for attempt in ONCE.replace(idempotency_key=random_key):
+            with attempt:
+                shop.send("a")
+
+    with contextlib.suppress(TimeoutError):
+        outer()
+    assert (len(shop.seen), shop.keys("a")) == (calls, 1)
+
+
+def test_only_keys_that_can_differ_make_every_call_keep_a_scope():
+    retry_policy(idempotency_key=key_from_args("a"))
+    assert not ambient.tracking
+    retry_policy(idempotency_key=random_key)
+    assert ambient.tracking
+
+
+def direct(inner):
+    return inner()
+
+
+def swallowed(inner):
+    with contextlib.suppress(Exception):
+        inner()
+    raise TryAgain
+
+
+def threaded(inner):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(inner).result()
+
+
+def grouped(inner):
+    with ThreadPoolExecutor(1) as pool:
+        raise ExceptionGroup("", [pool.submit(inner).exception() or TimeoutError()])
+
+
+@pytest.mark.parametrize(
+    ("step", "way"),
+    [(step, way) for step in (TimeoutError, FakeResponse(500)) for way in (direct, swallowed, threaded)]
+    + [(TimeoutError, grouped), (KeyError, direct)],
+)
+def test_what_is_unsafe_stops_every_outer_policy(step, way):
+    inner, reasons = OUTER.replace(idempotent=False)(script := Script(step)), []
+    outer = OUTER.replace(idempotent=True, retry_on=[Exception, 500], on_give_up=lambda f: reasons.append(f.reason))
+    with contextlib.suppress(Exception):
+        outer.call(outer.call, way, inner)
+    assert (script.calls, reasons) == (1, ["unsafe", "unsafe"])
+
+
+def test_an_old_unsafe_failure_does_not_stop_a_new_call():
+    error = TimeoutError()
+    caught(OUTER.replace(idempotent=False).call, Script(error))
+    assert OUTER.call(Script(error, "ok")) == "ok"
+
+
+def test_an_outer_timeout_does_not_repeat_what_is_unsafe(fake_clock, run):
+    calls = []
+
+    @retry_policy(attempt_timeout=1)
+    @retry_policy(idempotent=False)
+    async def pay():
+        calls.append(await fake_clock.asleep(0))
+        await fake_clock.asleep(60)
+
+    assert (failure_of(caught(run, pay)).reason, len(calls)) == ("unsafe", 1)
+
+
+@pytest.mark.parametrize("inner", [{"idempotent": True}, {"idempotency_key": key_from_args("url")}])
+def test_a_write_that_the_inner_policy_found_safe_is_safe_outside(inner, server):
+    @OUTER
+    @ONCE.replace(**inner)
+    def post(url, idempotency_key=None):
+        return requests.post(url, data=idempotency_key)
+
+    assert post(server.url("drop,200")).ok
+
+
+def test_an_inner_write_is_keyed_only_if_it_got_the_outer_key(server):
+    outer = OUTER.replace(idempotency_key=random_key)
+    reading, given = OUTER(lambda url: requests.post(url, current_key())), OUTER(requests.post)
+    assert outer.call(reading, server.url("drop,200")).ok
+    assert outer.call(lambda url: given(url, current_key()), server.url("drop,200")).ok
+    caught(outer.call, lambda url: current_key() and given(url), url := server.url("drop,200"))
+    assert len(server.seen(url)) == 1
+
+
+@pytest.mark.parametrize("step", [TimeoutError, FakeResponse(503)])
+@pytest.mark.parametrize(("retry_exhausted", "calls"), [(True, 27), (False, 3)])
+def test_three_layers(step, retry_exhausted, calls):
+    policy = OUTER.replace(retry_exhausted=retry_exhausted)
+    with contextlib.suppress(TimeoutError):
+        policy(policy(policy(script := Script(step))))()
+    assert script.calls == calls
+
+
+def test_retry_exhausted_still_retries_what_the_inner_policy_did_not():
+    outer = OUTER.replace(retry_exhausted=False, retry_on=KeyError)
+    assert outer.call(OUTER.call, Script(KeyError, "ok")) == "ok"
+
+
+def test_layers_leave_one_note():
+    assert len(caught(OUTER.call, OUTER.call, Script(TimeoutError)).__notes__) == 1
+
+
+def test_an_outer_policy_that_does_nothing_leaves_the_inner_failure():
+    error = caught(OUTER.replace(retry_on=KeyError).call, OUTER.call, Script(TimeoutError))
+    assert failure_of(error).reason == "max_tries"
+
+
+def test_an_outer_deadline_binds_inner_policies(fake_clock):
+    inner = retry_policy(max_tries=None, max_time=100, backoff=fixed(2))
+    error = caught(retry_policy(max_time=5, backoff=fixed(2)).call, inner.call, Script(StatusError(500)))
+    assert (failure_of(error).reason, fake_clock.sleeps) == ("max_time", [2, 2])
+    assert retry_policy(max_time=5).call(inner.call, time_left) == 5
+    assert retry_policy(max_time=5).call(lambda: fake_clock.advance(9) or time_left()) == 0
+
+
+def test_a_deadline_on_the_fast_path():
+    assert 0 < retry_policy(max_time=600).call(time_left) <= 600
+    inner = retry_policy(backoff=fixed(700))
+    assert failure_of(caught(retry_policy(max_time=600, max_tries=1).call, inner.call, Script(TimeoutError)))
