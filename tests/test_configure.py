@@ -88,7 +88,9 @@ def test_policy_from(count, fake_clock):
 
     client = Client(retry_policy(max_tries=count))
     assert tries(client.get) == tries(lambda work: asyncio.run(client.aget(work))) == count
-    assert tries(lambda work: next(client.pages(work))) == tries(lambda w: asyncio.run(first(client.apages(w)))) == count
+    assert (
+        tries(lambda work: next(client.pages(work))) == tries(lambda w: asyncio.run(first(client.apages(w)))) == count
+    )
     assert inspect.iscoroutinefunction(client.aget)
 
 

@@ -35,12 +35,30 @@ def key(value):
 def test_keys_are_the_same_in_every_release():
     assert key("order-1") == "a8a538c6-2b2b-85ab-86f2-082bfde8ae2b"
     mixed = {"b": (1, 2.5, None), "a": {Decimal("1.50"), b"x"}, "c": {1: dt.datetime(2027, 1, 2, tzinfo=dt.UTC)}}
-    assert key([mixed, uuid.UUID(int=1), dt.date(2027, 1, 2), Order(Colour.RED)]) == "d7fef943-4ca5-8096-99c2-c19f14a761a7"
+    assert (
+        key([mixed, uuid.UUID(int=1), dt.date(2027, 1, 2), Order(Colour.RED)]) == "d7fef943-4ca5-8096-99c2-c19f14a761a7"
+    )
     assert key_from_args()(Call("shop.charge", {"b": 2, "a": 1})) == "e23993d0-d1bd-8f87-a718-e756ac7569ed"
 
 
 def test_different_values_give_different_keys():
-    values = [1, 1.0, True, "1", b"1", [1], (1,), {1}, Decimal(1), Decimal(10), Decimal(-1), {"1": 1}, {1: 1}, None, "None"]
+    values = [
+        1,
+        1.0,
+        True,
+        "1",
+        b"1",
+        [1],
+        (1,),
+        {1},
+        Decimal(1),
+        Decimal(10),
+        Decimal(-1),
+        {"1": 1},
+        {1: 1},
+        None,
+        "None",
+    ]
     values += ["red", Colour.RED, Order(1), Order("1"), {"id": 1}, ["a", "b"], ["ab"], Path("1"), float("nan")]
     values += [{"$": "tuple", "v": [1]}, dt.datetime(2027, 1, 1), dt.datetime(2027, 1, 1, tzinfo=dt.UTC)]
     assert len({key(value) for value in values}) == len(values)

@@ -34,7 +34,9 @@ OPTIONS = [
     lambda: {"breaker": CircuitBreaker(), "verify": lambda call: None, "fallback": id},
 ]
 STEPS = [["ok"], [TimeoutError, "ok"], [TimeoutError], [KeyError], [FakeResponse(503)]]
-USES = [name for name in drivers.ALL if "-" not in name or name.endswith(("e-asyncio", "e-trio", "k-asyncio", "r-asyncio"))]
+USES = [
+    name for name in drivers.ALL if "-" not in name or name.endswith(("e-asyncio", "e-trio", "k-asyncio", "r-asyncio"))
+]
 
 
 @pytest.mark.parametrize("options", OPTIONS)

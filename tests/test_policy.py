@@ -35,7 +35,21 @@ async def later(*args): ...
         "max_time": [0, -1, float("nan"), float("inf"), "3", timedelta(days=-1), timedelta(days=366)],
         "max_retry_after": [-1, None, 1e18],
         "backoff": [3, None, "fixed", exponential, fixed, later],
-        "retry_on": [42, 99, 600, "503", "6xx", "5xxx", None, int, KeyError(), [[KeyError]], True, later, KeyboardInterrupt],
+        "retry_on": [
+            42,
+            99,
+            600,
+            "503",
+            "6xx",
+            "5xxx",
+            None,
+            int,
+            KeyError(),
+            [[KeyError]],
+            True,
+            later,
+            KeyboardInterrupt,
+        ],
         "never_on": [42, 5.5, b"5xx"],
         "retry_if_result": [1, later],
         "idempotency_key": ["key", later, key_from_args],
@@ -85,7 +99,9 @@ def test_other_mistakes(build, message):
 
 def test_a_policy_is_an_immutable_value():
     rules = [TRANSIENT, KeyError, 409, "3xx"]
-    policy = retry_policy(max_tries=3, retry_on=rules, backoff=fixed(2), idempotency_key=key_from_args("a", namespace="n"))
+    policy = retry_policy(
+        max_tries=3, retry_on=rules, backoff=fixed(2), idempotency_key=key_from_args("a", namespace="n")
+    )
     rules.clear()
     assert isinstance(policy, RetryPolicy)
     assert (policy.max_tries, policy.max_retry_after, len(policy.retry_on)) == (3, 120, 4)
@@ -175,7 +191,9 @@ def test_stop_iteration_stays_itself(fake_clock):
 def test_interrupts_pass_through(kind, before):
     script, told = Script(*before, kind, "ok"), []
     with pytest.raises(kind):
-        retry_policy(retry_on=BaseException, backoff=fixed(0), fallback=told.append, on_give_up=told.append).call(script)
+        retry_policy(retry_on=BaseException, backoff=fixed(0), fallback=told.append, on_give_up=told.append).call(
+            script
+        )
     assert (script.calls, told) == (len(before) + 1, [])
 
 
@@ -222,4 +240,6 @@ class TestMaxTime:
             def time(self):
                 return self.monotonic() * 1e6
 
-        assert retry_policy(max_time=5, backoff=fixed(1), clock=Jumping()).call(Script(TimeoutError, TimeoutError, 1)) == 1
+        assert (
+            retry_policy(max_time=5, backoff=fixed(1), clock=Jumping()).call(Script(TimeoutError, TimeoutError, 1)) == 1
+        )

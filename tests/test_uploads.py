@@ -28,7 +28,9 @@ def reads(read, *args, **kwargs):
     return got, failure_of(caught(POLICY(upload), *args, **kwargs)).reason
 
 
-@pytest.mark.parametrize("make", [io.BytesIO, tempfile.TemporaryFile, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile])
+@pytest.mark.parametrize(
+    "make", [io.BytesIO, tempfile.TemporaryFile, tempfile.NamedTemporaryFile, tempfile.SpooledTemporaryFile]
+)
 def test_a_file_goes_back_to_where_it_stood(make):
     with make() as file:
         file.write(b"skip-body")
@@ -128,7 +130,14 @@ def test_untouched_streams_clients_and_cursors_do_not():
     loop.append(loop)
     database = sqlite3.connect(":memory:")
     with requests.Session() as session:
-        harmless = [(item for item in "ab"), iter([1]), [io.BytesIO(b"x")], Vault(), session, database.execute("SELECT 1")]
+        harmless = [
+            (item for item in "ab"),
+            iter([1]),
+            [io.BytesIO(b"x")],
+            Vault(),
+            session,
+            database.execute("SELECT 1"),
+        ]
         for value in [*harmless, loop, [sys.__stdout__], range(3)]:
             assert reads(lambda value: None, value)[1] == "max_tries"
     database.close()

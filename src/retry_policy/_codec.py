@@ -21,7 +21,7 @@ from typing import Any
 from ._names import full_name, loaded_module
 
 MAX_DEPTH = 64
-MAX_BYTES = 8 * 2**20
+MAX_BYTES = 8 * 2**20  # text and bytes count by their length, and every value counts 8 more
 
 _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     float: ("float", repr, float),
@@ -49,7 +49,7 @@ class Encoder:
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        self.room -= len(value) + 2 if kind is str or kind is bytes else 2
+        self.room -= 8 + (len(value) if kind is str or kind is bytes or kind is bytearray else 0)
         if self.room < 0:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         if value is None or kind is str or kind is int or kind is bool or (kind is float and math.isfinite(value)):

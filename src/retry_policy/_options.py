@@ -84,7 +84,10 @@ _TABLE: dict[str, tuple[Any, Callable[[str, Any], Any]]] = {
     "name": (None, _validate.text),
     "max_tries": (5, _validate.count),
     "max_time": (None, partial(_validate.seconds, low=1e-6)),
-    "backoff": (exponential(1, cap=32), _made_by(fixed, exponential, wanted="fixed(...), exponential(...) or your own")),
+    "backoff": (
+        exponential(1, cap=32),
+        _made_by(fixed, exponential, wanted="fixed(...), exponential(...) or your own"),
+    ),
     "max_retry_after": (120, _validate.seconds),
     "retry_on": (TRANSIENT, Rules),
     "never_on": (None, Rules),

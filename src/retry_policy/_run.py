@@ -216,7 +216,7 @@ class Run:
                 self.journal = Journal(call, self.clock, self.replayed)
             self.args, self.kwargs = target.with_key(self.args, self.kwargs, key) or (self.args, self.kwargs)
         if uploads := target.uploads(self.args, self.kwargs, False):
-            self.rewinds = {id(stream): _streams.mark(stream) for stream in uploads}
+            self.rewinds = {id(stream): target.mark(stream, False) for stream in uploads}
         if plan.guards:
             self.permits = Permits(plan.guards, self.call, self.clock)
 
@@ -336,7 +336,7 @@ class Run:
         if self.number == 1:
             rewinds = self.rewinds or {}
             for stream in self.target.uploads(self.args, self.kwargs, True):
-                rewinds[id(stream)] = rewinds.get(id(stream)) or _streams.mark(stream, late=True)
+                rewinds[id(stream)] = rewinds.get(id(stream)) or self.target.mark(stream, True)
                 self.rewinds = rewinds
         if self.rewinds and not all(rewind() for rewind in self.rewinds.values()):
             return "spent_argument"

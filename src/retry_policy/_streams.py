@@ -65,7 +65,7 @@ def never() -> bool:
     return False
 
 
-def mark(stream: Any, late: bool = False) -> Rewind:
+def mark(stream: Any, late: bool) -> Rewind:
     """Note where a stream stands. If an attempt has run already (`late`), only its very start can be trusted."""
     try:
         if inspect.isgenerator(stream):

@@ -184,6 +184,9 @@ class Target:
             del found[0]  # a stream's own method is not an upload of it
         return found
 
+    def mark(self, stream: Any, late: bool) -> _streams.Rewind:
+        return _streams.mark(stream, late)
+
     def check(self, options: Mapping[str, Any]) -> None:
         """Refuse options that make no sense here."""
 

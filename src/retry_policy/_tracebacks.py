@@ -15,7 +15,9 @@ def timeout(cancellation: BaseException | None, seconds: float | None) -> Timeou
 
 def raise_buried_interrupt(chain: list[BaseException], cancellations: int) -> None:
     """If clean-up raised while the call was being cancelled or interrupted, carry on with that instead of retrying."""
-    buried: BaseException | None = next((link for link in chain if isinstance(link, KeyboardInterrupt | SystemExit)), None)
+    buried: BaseException | None = next(
+        (link for link in chain if isinstance(link, KeyboardInterrupt | SystemExit)), None
+    )
     if buried is None and (loop := _loops.current()):
         buried = loop.buried_cancellation(chain, cancellations)
     if buried is not None:

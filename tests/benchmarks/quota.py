@@ -88,7 +88,9 @@ def main():
     print("| Client | Limit | Cases | Most 429s | Most rows lost | Time, median | Time, worst |\n" + "|---" * 7 + "|")
     with multiprocessing.Pool() as pool:
         for client, title, cases in groups:
-            throttled, lost, times = map(sorted, zip(*pool.starmap(measure, [(client, job) for job in cases]), strict=True))
+            throttled, lost, times = map(
+                sorted, zip(*pool.starmap(measure, [(client, job) for job in cases]), strict=True)
+            )
             figures = f"{throttled[-1]:,} ({throttled[-1] / 1500:.1%}) | {lost[-1]} | {times[len(times) // 2]:.3f}x | {times[-1]:.3f}x"
             print(f"| {client} | {title} | {len(cases)} | {figures} |", flush=True)
 

@@ -160,7 +160,9 @@ def test_responses(status, headers, waits, raised):
     assert clock.sleeps == waits
 
 
-@given(st.floats(0.001, 120), st.integers(), st.sampled_from([None, "full", "equal", "decorrelated", 1]), st.floats(1, 2))
+@given(
+    st.floats(0.001, 120), st.integers(), st.sampled_from([None, "full", "equal", "decorrelated", 1]), st.floats(1, 2)
+)
 def test_no_wait_undercuts_a_hint(hint, seed, jitter, room):
     clock, hint = FakeClock(seed), round(hint, 3)
     policy = retry_policy(backoff=exponential(cap=2, jitter=jitter), clock=clock, max_time=hint * room)
@@ -175,9 +177,13 @@ def test_jitter_spreads_callers_who_got_the_same_hint(fake_clock):
     assert 10.9 < max(fake_clock.sleeps) <= 11
 
 
-@pytest.mark.parametrize(("options", "reason"), [({"max_retry_after": 59}, "max_retry_after"), ({"max_time": 59}, "max_time")])
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"max_retry_after": 59}, "max_retry_after"), ({"max_time": 59}, "max_time")]
+)
 def test_a_hint_that_is_too_long_is_reported(options, reason, fake_clock):
     with pytest.raises(StatusError, match="asked to wait 60 s"):
-        retry_policy(on_give_up=(failures := []).append, **options).call(Script(StatusError(429, {"Retry-After": "60"})))
+        retry_policy(on_give_up=(failures := []).append, **options).call(
+            Script(StatusError(429, {"Retry-After": "60"}))
+        )
     assert [(failure.reason, failure.retry_after) for failure in failures] == [(reason, 60)]
     assert fake_clock.sleeps == []

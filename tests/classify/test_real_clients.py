@@ -148,9 +148,14 @@ def test_200_orders_through_lost_replies(client, server, fake_clock):
 
 def test_the_status_survives_urllib3s_own_retries(server, fake_clock):
     with requests.Session() as session:
-        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(0, status_forcelist=[503, 404])))
+        session.mount(
+            "http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(0, status_forcelist=[503, 404]))
+        )
         failures = [failure_of(caught(retry_policy(session.get), server.url(status))) for status in ("503", "404")]
-    assert [(failure.reason, failure.attempts[0].status) for failure in failures] == [("max_tries", 503), ("final", 404)]
+    assert [(failure.reason, failure.attempts[0].status) for failure in failures] == [
+        ("max_tries", 503),
+        ("final", 404),
+    ]
 
 
 class TestAPoolOfTwoSurvives100DiscardedStreams:
@@ -169,7 +174,9 @@ class TestAPoolOfTwoSurvives100DiscardedStreams:
 
     def test_urllib3(self, server):
         with urllib3.PoolManager(maxsize=2, block=True) as pool:
-            response = self.policy.call(pool.request, "GET", server.url(self.script), preload_content=False, pool_timeout=5)
+            response = self.policy.call(
+                pool.request, "GET", server.url(self.script), preload_content=False, pool_timeout=5
+            )
             assert response.json()["id"] == "1"
 
     def test_httpx(self, server):

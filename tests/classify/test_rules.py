@@ -117,7 +117,9 @@ def test_retry_on_replaces_the_default():
 
 
 def test_a_status_class_is_exactly_its_hundred():
-    assert [status for status in range(100, 600) if retried(FakeResponse(status), retry_on=" 3XX ")] == [*range(300, 400)]
+    assert [status for status in range(100, 600) if retried(FakeResponse(status), retry_on=" 3XX ")] == [
+        *range(300, 400)
+    ]
 
 
 @pytest.mark.parametrize("rule", [503, "5xx", StatusError, TRANSIENT, lambda error: error.status_code == 503])
@@ -132,7 +134,9 @@ def test_never_on_beats_polling():
 
 
 def test_groups():
-    group = ExceptionGroup("", [KeyError(), StatusError(429, {"Retry-After": "9"}), StatusError(503, {"Retry-After": "4"})])
+    group = ExceptionGroup(
+        "", [KeyError(), StatusError(429, {"Retry-After": "9"}), StatusError(503, {"Retry-After": "4"})]
+    )
     assert waits(group, retry_on=ExceptionGroup) == [9]
     assert retried(group, retry_on=lambda error: isinstance(error, ExceptionGroup))
     assert not retried(group, retry_on=Exception, never_on=ExceptionGroup)
@@ -141,7 +145,9 @@ def test_groups():
     assert not retried(ExceptionGroup("", [TimeoutError(), ConnectionRefusedError()]), idempotent=False)
 
 
-@pytest.mark.parametrize("error", [CallParked(), linked(Mine(), context=CallParked()), ExceptionGroup("", [CallParked()])])
+@pytest.mark.parametrize(
+    "error", [CallParked(), linked(Mine(), context=CallParked()), ExceptionGroup("", [CallParked()])]
+)
 def test_a_parked_call_is_never_retried(error):
     assert not retried(error, retry_on=Exception)
 
@@ -241,7 +247,9 @@ def test_errors_inside_a_200_stream():
 def test_githubs_secondary_limit_means_a_minute():
     import github
 
-    assert waits(github.RateLimitExceededException(403, {"message": "You have exceeded a secondary rate limit"}, {})) == [60]
+    assert waits(
+        github.RateLimitExceededException(403, {"message": "You have exceeded a secondary rate limit"}, {})
+    ) == [60]
 
 
 def test_googles_errors_without_a_response():

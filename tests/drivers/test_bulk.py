@@ -39,7 +39,13 @@ def collect(request):
 @pytest.mark.parametrize("concurrency", [1, 3])
 class TestBoth:
     def test_one_bad_row_does_not_end_the_job(self, collect, concurrency):
-        rows = [Script(TimeoutError, 1), Script(KeyError), Script(TimeoutError), Script(missing := FakeResponse(404)), Script(2)]
+        rows = [
+            Script(TimeoutError, 1),
+            Script(KeyError),
+            Script(TimeoutError),
+            Script(missing := FakeResponse(404)),
+            Script(2),
+        ]
         outcomes = collect(POLICY, lambda row: row(), rows, concurrency)
         assert [outcome.item for outcome in outcomes] == rows
         assert [(o.ok, o.value, o.failure and o.failure.reason) for o in outcomes] == [
@@ -58,7 +64,10 @@ class TestBoth:
     def test_a_row_that_is_refused_is_an_outcome(self, collect, concurrency):
         policy = POLICY.replace(idempotency_key=key_from_args("row", namespace="n"))
         outcomes = collect(policy, lambda row: row, [object(), 1], concurrency)
-        assert [(outcome.ok, type(outcome.failure and outcome.failure.error)) for outcome in outcomes] == [(False, TypeError), (True, type(None))]
+        assert [(outcome.ok, type(outcome.failure and outcome.failure.error)) for outcome in outcomes] == [
+            (False, TypeError),
+            (True, type(None)),
+        ]
 
     def test_it_is_lazy(self, collect, concurrency):
         source = itertools.count()

@@ -34,7 +34,9 @@ def flaky():
 
 
 @pytest.mark.parametrize("above", [True, False])
-@pytest.mark.parametrize("descriptor", [classmethod, staticmethod, property, functools.cached_property, functools.partialmethod])
+@pytest.mark.parametrize(
+    "descriptor", [classmethod, staticmethod, property, functools.cached_property, functools.partialmethod]
+)
 def test_descriptors(descriptor, above):
     script = flaky()
 

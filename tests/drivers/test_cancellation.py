@@ -175,7 +175,9 @@ class TestAttemptTimeout:
 
         async def main():
             with pytest.raises(clean_up or TimeoutError) as raised:
-                await use(POLICY.replace(attempt_timeout=0.002, max_tries=2, clock=Own() if clock == "own" else None), work)
+                await use(
+                    POLICY.replace(attempt_timeout=0.002, max_tries=2, clock=Own() if clock == "own" else None), work
+                )
             await anyio.sleep(0.001)  # no cancellation is left over
             return len(failure_of(raised.value).attempts)
 

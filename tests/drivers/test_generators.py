@@ -100,7 +100,13 @@ def test_send_throw_and_close_pass_through(decorate):
             heard.append("closed")
 
     generator = decorate(echo)
-    assert [next(generator), generator.send(0), generator.throw(TimeoutError()), next(generator), generator.send("b")] == [*range(5)]
+    assert [
+        next(generator),
+        generator.send(0),
+        generator.throw(TimeoutError()),
+        next(generator),
+        generator.send("b"),
+    ] == [*range(5)]
     generator.close()
     assert heard == [0, "thrown", None, "b", "closed"]
     generator = decorate(echo)
@@ -163,7 +169,9 @@ def test_a_context_managers_set_up_is_retried_and_its_body_never(above, fake_clo
     def opened():
         yield set_up()
 
-    manager = retry_policy(contextlib.contextmanager(opened)) if above else contextlib.contextmanager(retry_policy(opened))
+    manager = (
+        retry_policy(contextlib.contextmanager(opened)) if above else contextlib.contextmanager(retry_policy(opened))
+    )
     with pytest.raises(TimeoutError), manager():
         body()
     assert (set_up.calls, body.calls) == (2, 1)

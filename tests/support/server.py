@@ -50,7 +50,11 @@ class Handler(BaseHTTPRequestHandler):
         if step in BODIES:
             self.answer(*BODIES[step])
         elif status.isdigit():
-            body = {"id": "1", "object": "list", "data": []} if status == "200" else {"error": {"message": "no", "code": status}}
+            body = (
+                {"id": "1", "object": "list", "data": []}
+                if status == "200"
+                else {"error": {"message": "no", "code": status}}
+            )
             self.answer(int(status), body, {"Retry-After": hint} if hint else {})
         else:
             getattr(self, f"step_{step}")()

@@ -19,7 +19,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
         class Skipping(selectors.DefaultSelector):
             def select(self, timeout=None):
-                loop.now += timeout
+                loop.now += max(timeout, 1e-7)  # a timer that rounding left a hair short must still come due
                 return []
 
         super().__init__(Skipping())
@@ -58,7 +58,9 @@ class Job:
             if accepted == self.rows // 2:
                 quota.limit = int(self.limit * self.change)
             await asyncio.sleep(latency - outward)
-            return FakeResponse(429 if wait else 200, {"Retry-After": str(math.ceil(wait))} if wait and self.hints else {})
+            return FakeResponse(
+                429 if wait else 200, {"Retry-After": str(math.ceil(wait))} if wait and self.hints else {}
+            )
 
         async def main():
             rows, call = iter(range(self.rows)), decorate(send, loop)
@@ -78,3 +80,26 @@ class Job:
 
 def paced(limiter):
     return lambda send, loop: retry_policy(limiter=limiter, clock=loop)(send)
+
+
+def outage(**options):
+    """One call a second, and a service that is dead for ten minutes. Returns its attempts a call, and if calls recover."""
+    attempts = 0
+
+    async def send():
+        nonlocal attempts
+        attempts += (dead := 300 <= loop.now < 900)
+        return FakeResponse(503 if dead else 200)
+
+    async def main():
+        call, calls = retry_policy(clock=loop, **options)(send), []
+        for _ in range(1300):
+            calls.append(asyncio.create_task(call()))
+            await asyncio.sleep(1)
+        return (await asyncio.gather(*calls, return_exceptions=True))[-50:]
+
+    ambient._random.seed(0)
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        loop = runner.get_loop()
+        last = runner.run(main())
+    return attempts / 600, all(getattr(response, "status", None) == 200 for response in last)

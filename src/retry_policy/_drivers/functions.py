@@ -12,7 +12,11 @@ from .._target import Kind
 from .._waiting import AWAITING, BLOCKING, complete
 from . import generators
 
-_MAKES: dict[Kind, type] = {Kind.COROUTINE: CoroutineType, Kind.GENERATOR: GeneratorType, Kind.ASYNC_GENERATOR: AsyncGeneratorType}
+_MAKES: dict[Kind, type] = {
+    Kind.COROUTINE: CoroutineType,
+    Kind.GENERATOR: GeneratorType,
+    Kind.ASYNC_GENERATOR: AsyncGeneratorType,
+}
 
 
 def drive(run: Run) -> Any:

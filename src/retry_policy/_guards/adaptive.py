@@ -49,6 +49,7 @@ class Adaptive:
     memory = 600.0
     slack = MAX_SLACK
     most_at_once = 1
+    interval = 1 / _FIRST_RATE
 
     def take(self, state: State, now: float, cost: float, spend: bool) -> tuple[State, float]:
         if (late := now - max(state[0], state[1])) < -EARLY:
@@ -82,8 +83,8 @@ class Adaptive:
             s = s._replace(stall=stall, cut=now)
         return s._replace(resume=max(s.resume, now + pause), throttles=s.throttles + 1), None
 
-    def backlog(self, load: float) -> float:
-        return 0.0  # the rate may yet climb
+    def least_wait(self, state: State, now: float, ahead: float) -> float:
+        return float(max(state[1] - now, 0))  # only the pause is certain, as the rate may yet climb
 
 
 def _curve(s: _State, accepted: int) -> float:

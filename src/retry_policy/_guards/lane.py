@@ -27,7 +27,7 @@ def _paused(pause: float) -> LimitError:
 class Lane:
     """One allowance."""
 
-    __slots__ = ("announced", "cell", "fetch", "line", "rule", "spare", "spare_until", "used")
+    __slots__ = ("announced", "asleep", "cell", "fetch", "line", "rule", "spare", "spare_until", "used")
 
     def __init__(self, rule: Pace | Adaptive, cell: Cell) -> None:
         self.rule = rule
@@ -35,6 +35,7 @@ class Lane:
         self.line = Line(1)
         self.used = self.announced = self.spare_until = -math.inf
         self.spare, self.fetch = 0, 1
+        self.asleep = 0.0  # the cost of the caller who has the turn, while it sleeps
 
     def idle(self, now: float) -> bool:
         busy_until = max(self.used, self.cell.state[0] - self.cell.offset)
@@ -72,7 +73,8 @@ class Lane:
             raise LimitError(_TOO_LATE, wait)
 
     async def queue(self, mode: Mode, cost: float, deadline: float, patience: float) -> None:
-        self.check(self.paused_for() + self.rule.backlog(self.line.load), deadline, patience)
+        least = self.rule.least_wait(self.cell.state, self.cell.now(), self.line.load + self.asleep)
+        self.check(least, deadline, patience)
         if not await self.line.enter(mode, self.cell.clock, deadline, patience, cost):
             self.check(0, math.inf, patience)
             raise LimitError(_TOO_LATE, self.paused_for() or None)
@@ -97,8 +99,11 @@ async def acquire(
                 waited = True
             # Each turn is kept while waiting for the next limiter, so what is ready stays ready.
             while wait := await _take_all(lanes, mode, len(lanes) == len(wants), deadline, patience):
-                await mode.sleep(clock, wait)
-                waited = True
+                lane.asleep, waited = cost, True
+                try:
+                    await mode.sleep(clock, wait)
+                finally:
+                    lane.asleep = 0.0
         return waited
     finally:
         for lane in turns:

@@ -66,7 +66,10 @@ class RateLimiter:
         name: str | None = None,
         store: Store | None = None,
     ) -> None:
-        limit, period = _validate.count("limit", int(limit) if type(limit) is float and limit % 1 == 0 else limit), _validate.period("per", per)
+        limit, period = (
+            _validate.count("limit", int(limit) if type(limit) is float and limit % 1 == 0 else limit),
+            _validate.period("per", per),
+        )
         rule = Pace(limit, period, _validate.count("burst", burst, high=limit), cost is not None)
         self._setup(rule, f"RateLimiter({limit}, per={period:g}", cost, by, name, store)
 
@@ -91,7 +94,7 @@ class RateLimiter:
         self._lanes = PerClock(lambda clock: Lanes(rule, clock, shared))
         # Everyone queues at several limiters in this order, which rules out deadlock. The narrowest comes first, so
         # that a caller who waits for its own allowance holds up no one else.
-        self._order = (by is None, -rule.backlog(1e18), next(_serial))
+        self._order = (by is None, -rule.interval, next(_serial))
 
     def _want(self, call: Call) -> tuple["RateLimiter", Hashable, float]:
         cost, tenant = 1.0, None

@@ -58,6 +58,7 @@ class Pace:
         resume = max(resume, now + (hint or wait))
         return (max(due, resume), resume, 0, log), None
 
-    def backlog(self, load: float) -> float:
-        """The least time that this much queued weight needs."""
-        return max(load + 1 - self.burst, 0) * self.interval
+    def least_wait(self, state: State, now: float, ahead: float) -> float:
+        """How long a caller must wait at least, behind this much queued cost. It may share the last one's batch."""
+        sharing = self.burst if self.burst > 1 or ahead % 1 else 0
+        return float(max(max(state[0] - now, 0) + (ahead - sharing) * self.interval, state[1] - now, 0))

@@ -6,6 +6,7 @@ from typing import Any, Self
 from .._classify.tables import BODY_STATUSES
 from .._policy import RetryPolicy
 from .._scope import active
+from .._streams import Rewind
 from .._target import Kind
 from .._validate import wrong_type
 from ._http import IDEMPOTENT_METHODS, Requests, Sender, worth_reading
@@ -23,8 +24,18 @@ class _Requests(Requests):
             return ()
         if hasattr(stream, "fields"):  # multipart
             return [field.file for field in stream.fields if not isinstance(getattr(field, "file", b""), str | bytes)]
-        source = getattr(stream, "_stream", stream)
-        return () if isinstance(source, bytes | list | tuple) else (source,)
+        return () if isinstance(getattr(stream, "_stream", None), bytes | list | tuple) else (stream,)
+
+    def mark(self, stream: Any, late: bool) -> Rewind:
+        if not hasattr(stream, "_is_stream_consumed"):
+            return super().mark(stream, late)
+        rewind_source = super().mark(stream._stream, late)
+
+        def rewind() -> bool:
+            stream._is_stream_consumed = stream._is_stream_consumed and not rewind_source()
+            return not stream._is_stream_consumed
+
+        return rewind
 
 
 class _Base:

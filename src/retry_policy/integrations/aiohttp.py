@@ -1,6 +1,5 @@
 """A policy for every request of an aiohttp session."""
 
-import io
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,31 +7,11 @@ from aiohttp import BytesPayload, ClientHandlerType, ClientMiddlewareType, Clien
 
 from .._policy import RetryPolicy
 from .._scope import active
+from .._streams import Rewind
 from .._target import Kind
 from ._http import IDEMPOTENT_METHODS, Requests, Sender, worth_reading
 
 __all__ = ["retry_middleware"]
-
-
-class _Payload(io.RawIOBase):
-    """aiohttp rewinds its own payloads, and knows when it can't. This asks it, in the shape of a file."""
-
-    def __init__(self, payload: Any) -> None:
-        self.payload = payload
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if self.payload.consumed:
-            raise io.UnsupportedOperation
-        return 0
-
-    def tell(self) -> int:
-        return 0
 
 
 class _Requests(Requests):
@@ -43,7 +22,10 @@ class _Requests(Requests):
         return bytes(payload._value) if isinstance(payload, BytesPayload) else None if payload else b""
 
     def streams(self, request: Any) -> Iterable[Any]:
-        return () if isinstance(request.body, bytes | BytesPayload) else (_Payload(request.body),)
+        return () if isinstance(request.body, bytes | BytesPayload) else (request.body,)
+
+    def mark(self, stream: Any, late: bool) -> Rewind:
+        return lambda: not stream.consumed  # aiohttp rewinds its own payloads, and knows when it can't
 
 
 async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
