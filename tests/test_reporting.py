@@ -140,8 +140,11 @@ def test_the_log(caplog, server, fake_clock):
     assert [record[1:] for record in caplog.record_tuples if record[0] == "retry_policy"] == [
         (logging.WARNING, "shop\\n%s: attempt 1 failed (status 429 from 127.0.0.1); retrying in 5.00 s"),
         (logging.WARNING, "shop\\n%s: attempt 2 failed (ConnectionError from 127.0.0.1); retrying in 1.00 s"),
-        (logging.WARNING, "shop\\n%s: gave up after 3 tries in 6.00 s: max_tries reached; last failure: status 503 from 127.0.0.1"),
-    ]  # fmt: skip
+        (
+            logging.WARNING,
+            "shop\\n%s: gave up after 3 tries in 6.00 s: max_tries reached; last failure: status 503 from 127.0.0.1",
+        ),
+    ]
 
 
 def test_no_secret_gets_out(caplog, server, fake_clock):

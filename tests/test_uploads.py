@@ -37,7 +37,7 @@ def test_a_file_goes_back_to_where_it_stood(make):
         for read, args, kwargs in [
             (lambda body: body.read(), [file], {}),
             (lambda body: body.read(), [], {"body": file}),
-            (lambda **kwargs: kwargs["files"]["f"][1].read(), [], {"files": {"f": ("name", file)}}),
+            (lambda **named: named["files"]["f"][1].read(), [], {"files": {"f": ("name", file)}}),
             (lambda files: files[0].read(), [[file]], {}),
         ]:
             file.seek(5)

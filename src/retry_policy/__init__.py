@@ -8,6 +8,7 @@ from ._clock import Clock
 from ._durable.ledger import Ledger
 from ._durable.queue import PendingQueue
 from ._durable.view import PendingCall
+from ._engine.report import failure_of
 from ._errors import CallParked, CircuitOpenError, LedgerError, LimitError, RetryPolicyError, StoreError, TryAgain
 from ._events import Applied, Attempt, BreakerChange, Call, Failure, Outcome
 from ._guards.breaker import CircuitBreaker
@@ -17,7 +18,6 @@ from ._guards.limiter import RateLimiter
 from ._keys import key_from_args, random_key
 from ._overrides import configure
 from ._policy import RetryPolicy, policy_from, retry_policy
-from ._report import failure_of
 from ._scope import current_key, time_left
 
 __all__ = [

@@ -160,6 +160,8 @@ class Plan:
         self.guards = guards if any(guards[:4]) else None
         self.gate = Gate(guards) if self.guards and Gate.fits(guards) else None
         self.durable = self.pending is not None or self.ledger is not None
+        # Whether nothing has to be awaited at the start of a call, or after a success.
+        self.simple = not (self.guards or self.durable or self.on_attempt or self.classifier.retry_if_result)
         self.async_options = [option for option in _MAY_BE_ASYNC if _validate.is_async(values[option])]
         # Whether a call needs state of its own even if it succeeds at once.
         self.careful = (

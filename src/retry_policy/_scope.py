@@ -25,9 +25,11 @@ class Issued:
 
 
 class Scope:
-    # Class-level defaults, and no __init__: the fast path sets only what it needs.
-    parent: "Scope | None" = None
-    live = True  # a task spawned inside a call keeps the context variable after the call has ended
+    # No __init__, and defaults in the class: the fast path sets `parent` and `live`, and pays for nothing else.
+    __slots__ = ("__dict__", "live", "parent")
+
+    parent: "Scope | None"
+    live: bool  # a task spawned inside a call keeps the context variable after the call has ended
     clock: Clock = REAL
     deadline = math.inf
     key: str | None = None
@@ -38,8 +40,7 @@ class Scope:
     derived: dict[str, int] | None = None  # the next ordinal of each fingerprint, and 0 for each key in use
 
     def close(self) -> None:
-        self.live = False
-        self.parent = self.issued = self.spare = self.derived = None
+        self.live, self.parent = False, None
 
 
 active: ContextVar[Scope | None] = ContextVar("retry_policy", default=None)

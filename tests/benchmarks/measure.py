@@ -33,7 +33,9 @@ def best(loops, seconds=0.02, rounds=15):
         return (time.perf_counter() - start) / count
 
     async def main():
-        counts = {name: await timed(loop, 3) and max(3, int(seconds / await timed(loop, 10))) for name, loop in loops.items()}
+        counts = {
+            name: await timed(loop, 3) and max(3, int(seconds / await timed(loop, 10))) for name, loop in loops.items()
+        }
         gc.collect()
         times = [{name: await timed(loop, counts[name]) for name, loop in loops.items()} for _ in range(rounds)]
         return {name: min(round[name] for round in times) * 1e9 for name in loops}
@@ -44,4 +46,7 @@ def best(loops, seconds=0.02, rounds=15):
 def table(header, rows):
     print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for row in rows:
-        print("| " + " | ".join(f"{cell:,.0f}" if isinstance(cell, int | float) else cell for cell in row) + " |", flush=True)
+        print(
+            "| " + " | ".join(f"{cell:,.0f}" if isinstance(cell, int | float) else cell for cell in row) + " |",
+            flush=True,
+        )

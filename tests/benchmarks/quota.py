@@ -91,7 +91,8 @@ def main():
             throttled, lost, times = map(
                 sorted, zip(*pool.starmap(measure, [(client, job) for job in cases]), strict=True)
             )
-            figures = f"{throttled[-1]:,} ({throttled[-1] / 1500:.1%}) | {lost[-1]} | {times[len(times) // 2]:.3f}x | {times[-1]:.3f}x"
+            figures = f"{throttled[-1]:,} ({throttled[-1] / 1500:.1%}) | {lost[-1]}"
+            figures += f" | {times[len(times) // 2]:.3f}x | {times[-1]:.3f}x"
             print(f"| {client} | {title} | {len(cases)} | {figures} |", flush=True)
 
 

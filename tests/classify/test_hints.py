@@ -55,9 +55,29 @@ def test_forms(value, seconds):
 
 @pytest.mark.parametrize(
     "value",
-    [None, "", " ", "later", "-3", "-3s", "NaN", "inf", math.nan, "1_0", "\N{ARABIC-INDIC DIGIT THREE}", "5 apples", "5s!",
-     "1.2.3", "9" * 400, "Fri, 45 Jan 2027 08:00:00 GMT", "2027-13-01", True, object(), "5" + " " * 1024],
-)  # fmt: skip
+    [
+        None,
+        "",
+        " ",
+        "later",
+        "-3",
+        "-3s",
+        "NaN",
+        "inf",
+        math.nan,
+        "1_0",
+        "\N{ARABIC-INDIC DIGIT THREE}",
+        "5 apples",
+        "5s!",
+        "1.2.3",
+        "9" * 400,
+        "Fri, 45 Jan 2027 08:00:00 GMT",
+        "2027-13-01",
+        True,
+        object(),
+        "5" + " " * 1024,
+    ],
+)
 def test_unreadable(value):
     assert parse_retry_after(value, now=NOW) is None
 
@@ -105,7 +125,10 @@ SKEWED = "Fri, 15 Jan 2027 05:00:00 GMT"
         (429, {"Retry-After": "9", "retry-after": "11"}, [11]),
         (429, {"Retry-After": "120"}, [120]),
         (429, {"Retry-After": "120.5"}, FINAL),
-        *[(429, {name: "2500", "Retry-After": "9"}, [2.5]) for name in ("Retry-After-Ms", "x-ms-retry-after-ms", "x-amz-retry-after")],
+        *[
+            (429, {name: "2500", "Retry-After": "9"}, [2.5])
+            for name in ("Retry-After-Ms", "x-ms-retry-after-ms", "x-amz-retry-after")
+        ],
         (429, {"retry-after-ms": "100, 300"}, [0.3]),
         *[(429, {"retry-after-ms": junk, "Retry-After": "9"}, [9]) for junk in ("0", "x", "9" * 400)],
         *[(503, {"Retry-After": junk}, BACKOFF) for junk in ("0", "", "later", "9" * 2**20)],
@@ -121,7 +144,11 @@ SKEWED = "Fri, 15 Jan 2027 05:00:00 GMT"
         (429, {"X-RateLimit-Reset-Ms": "1700"}, [1.7]),
         (429, {"X-RateLimit-Reset-Ms": "1700", "X-RateLimit-Remaining": "5"}, BACKOFF),
         (429, {"X-RateLimit-Reset-Ms": str((NOW + 17) * 1000)}, [17]),
-        (429, {"X-RateLimit-Reset": str(NOW + 99), "X-RateLimit-Reset-After": "1.5", "X-RateLimit-Remaining": "0"}, [1.5]),
+        (
+            429,
+            {"X-RateLimit-Reset": str(NOW + 99), "X-RateLimit-Reset-After": "1.5", "X-RateLimit-Remaining": "0"},
+            [1.5],
+        ),
         (429, {"X-RateLimit-Reset-After": "1.5", "X-RateLimit-Remaining": "2"}, BACKOFF),
         (429, {"RateLimit-Remaining": "0", "RateLimit-Reset": "17", "RateLimit-Limit": "100"}, [17]),
         (429, {"RateLimit": '"day";r=40;t=90, "burst";r=0;t=6'}, [6]),
@@ -130,10 +157,26 @@ SKEWED = "Fri, 15 Jan 2027 05:00:00 GMT"
         (429, {"RateLimit": "limit=10, remaining=0, reset=8"}, [8]),
         (429, {"RateLimit": "limit=10, remaining=4, reset=8"}, BACKOFF),
         (429, {"RateLimit-Policy": '"burst";q=100;w=60', "X-Reset": "9"}, BACKOFF),
-        (429, {"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "1m2s",
-               "x-ratelimit-remaining-requests": "7", "x-ratelimit-reset-requests": "100s"}, [62]),
-        (429, {"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "2s", "x-ratelimit-reset-day": "100s"}, [2]),
-        (429, {"anthropic-ratelimit-tokens-remaining": "0", "anthropic-ratelimit-tokens-reset": "2027-01-15T08:00:21Z"}, [21]),
+        (
+            429,
+            {
+                "x-ratelimit-remaining-tokens": "0",
+                "x-ratelimit-reset-tokens": "1m2s",
+                "x-ratelimit-remaining-requests": "7",
+                "x-ratelimit-reset-requests": "100s",
+            },
+            [62],
+        ),
+        (
+            429,
+            {"x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "2s", "x-ratelimit-reset-day": "100s"},
+            [2],
+        ),
+        (
+            429,
+            {"anthropic-ratelimit-tokens-remaining": "0", "anthropic-ratelimit-tokens-reset": "2027-01-15T08:00:21Z"},
+            [21],
+        ),
         (429, {"x-ratelimit-remaining-tokens": "-1", "x-ratelimit-reset-tokens": "0"}, BACKOFF),
         (403, {"x-ratelimit-remaining": "0", "x-ratelimit-reset": str(NOW + 50)}, [50]),
         (403, {"x-ratelimit-remaining": "0"}, BACKOFF),
@@ -149,7 +192,7 @@ SKEWED = "Fri, 15 Jan 2027 05:00:00 GMT"
         *[(status, {"Retry-After": "5"}, FINAL) for status in (301, 400, 404, 409)],
     ],
     ids=lambda value: str(value)[:60],
-)  # fmt: skip
+)
 def test_responses(status, headers, waits, raised):
     clock = At()
     try:

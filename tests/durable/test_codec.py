@@ -41,10 +41,21 @@ def round_trip(value):
 
 
 scalars = st.one_of(
-    st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(), st.sampled_from(["$", "v"]), st.binary(),
-    st.decimals(allow_nan=False), st.uuids(), st.dates(), st.times().map(lambda t: t.replace(fold=0)),
-    st.timedeltas(), st.datetimes(), st.just(Size.BIG),
-)  # fmt: skip
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.floats(allow_nan=False),
+    st.text(),
+    st.sampled_from(["$", "v"]),
+    st.binary(),
+    st.decimals(allow_nan=False),
+    st.uuids(),
+    st.dates(),
+    st.times().map(lambda t: t.replace(fold=0)),
+    st.timedeltas(),
+    st.datetimes(),
+    st.just(Size.BIG),
+)
 
 
 @given(

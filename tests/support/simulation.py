@@ -43,7 +43,7 @@ class Job:
     requests: list = field(default_factory=list, repr=False)  # (arrival, whether it was accepted)
 
     def run(self, decorate):
-        """`decorate(send, loop)` wraps the function that sends one row. Returns 429s, lost rows, and time over least."""
+        """`decorate(send, loop)` wraps the function that sends one row. Returns 429s, lost rows and relative time."""
         dice, accepted = random.Random(self.seed), 0
         quota = self.kind(self.limit, self.per, dice.random())
         ambient._random.seed(self.seed), random.seed(self.seed)
@@ -83,7 +83,7 @@ def paced(limiter):
 
 
 def outage(**options):
-    """One call a second, and a service that is dead for ten minutes. Returns its attempts a call, and if calls recover."""
+    """A call a second to a service that dies for ten minutes. Returns its attempts a call, and if calls recover."""
     attempts = 0
 
     async def send():

@@ -13,6 +13,11 @@ MAX_LINKS = 32
 MAX_HEADERS = 256
 MAX_BODY = 8192
 
+# The interpreter's own fields, whatever a subclass has put in front of them.
+_cause, _context, traceback_of = (
+    vars(BaseException)[f"__{name}__"].__get__ for name in ("cause", "context", "traceback")
+)
+
 
 def get(thing: Any, *path: str) -> Any:
     try:
@@ -79,10 +84,10 @@ def chain(error: BaseException, boundary: BaseException | None) -> list[BaseExce
     """The error and all that led to it, short of the exception that the caller was already handling."""
     links = [error]
     for link in links:
-        for earlier in (get(link, "__cause__"), get(link, "__context__")):
+        for earlier in (_cause(link), _context(link)):
             if earlier is None or earlier is boundary or len(links) >= MAX_LINKS:
                 continue
-            if isinstance(earlier, BaseException) and not any(earlier is seen for seen in links):
+            if not any(earlier is seen for seen in links):
                 links.append(earlier)
     return links
 

@@ -12,6 +12,8 @@ from .._waiting import Mode
 from . import hints, probe, tables
 from .verdict import Verdict
 
+_DEFERRED = (GeneratorType, AsyncGeneratorType, Coroutine)
+
 plain: set[type] = set()  # types whose instances are never a response and never deferred work
 ordinary: set[type] = set()  # types whose instances are not deferred work, but may have been given `headers`
 
@@ -20,7 +22,7 @@ def is_deferred(value: object) -> bool:
     """Whether the real work has yet to start, and may still fail."""
     if type(value) is GeneratorType:
         return inspect.getgeneratorstate(value) == inspect.GEN_CREATED
-    return type(value) is AsyncGeneratorType or issubclass(type(value), Coroutine)
+    return issubclass(type(value), _DEFERRED)
 
 
 @functools.lru_cache(MAX_CACHED_TYPES)
@@ -35,10 +37,10 @@ def _never_a_response(kind: Any) -> bool:
 
 def status_of(value: object) -> int | None:
     """The status, if the value is a response. Remembers the type for the fast path."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if kind in plain:
         return None
-    if kind not in ordinary and not issubclass(kind, GeneratorType | AsyncGeneratorType | Coroutine):
+    if kind not in ordinary and not issubclass(type(value), _DEFERRED):
         known = plain if _never_a_response(kind) else ordinary
         if len(known) >= MAX_CACHED_TYPES:
             known.clear()

@@ -95,7 +95,12 @@ class Classifier:
         self.retry_if_result = retry_if_result
         self.sees_every_result = retry_if_result is not None or min(retry_on.statuses, default=400) < 400
 
-    def _barred(self, error: BaseException | None, verdict: Verdict) -> bool:
+    def _barred(self, chain: list[BaseException], verdict: Verdict) -> bool:
+        """`chain` is empty for a returned value."""
+        for link in chain:
+            if isinstance(link, CallParked):
+                return True
+        error = chain[0] if chain else None
         if self.never_on is not None and self.never_on.match(error, verdict):
             return True
         return (
@@ -107,7 +112,7 @@ class Classifier:
         if isinstance(error, BaseExceptionGroup) and (leaves := probe.leaves(error)) != [error]:
             return self._group(error, leaves, boundary, clock)
         verdict = errors.read(error, chain, boundary, clock)
-        verdict.retry = not (_parked(chain) or self._barred(error, verdict)) and self.retry_on.match(error, verdict)
+        verdict.retry = not self._barred(chain, verdict) and self.retry_on.match(error, verdict)
         return verdict
 
     def _group(
@@ -115,11 +120,11 @@ class Classifier:
     ) -> Verdict:
         whole = Verdict()
         named = isinstance(group, self.retry_on.classes) or self.retry_on.ask(group)
-        whole.retry = not self._barred(group, whole)
+        whole.retry = not self._barred([group], whole)
         whole.applied = False
         for leaf in leaves:
             part = errors.read(leaf, chain := probe.chain(leaf, boundary), boundary, clock)
-            allowed = not (_parked(chain) or self._barred(leaf, part))
+            allowed = not self._barred(chain, part)
             whole.retry = whole.retry and allowed and (named or self.retry_on.match(leaf, part))
             whole.applied |= part.applied
             whole.throttled |= part.throttled
@@ -137,14 +142,7 @@ class Classifier:
             verdict.response = value
             responses.read(value, status, clock, verdict)
         failed = status is not None and status >= 400
-        matched = not self._barred(None, verdict) and self.retry_on.match(None, verdict)
+        matched = not self._barred([], verdict) and self.retry_on.match(None, verdict)
         verdict.retry = matched or (polled and not (self.never_on and self.never_on.match(None, verdict)))
         verdict.polling = not (matched and failed)
         return verdict
-
-
-def _parked(chain: list[BaseException]) -> bool:
-    for link in chain:  # noqa: SIM110 - a generator costs more than the whole check
-        if isinstance(link, CallParked):
-            return True
-    return False

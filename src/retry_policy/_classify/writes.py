@@ -44,7 +44,7 @@ def read(chain: list[BaseException], verdict: Verdict) -> None:
             verdict.host = verdict.host or host_of(link)
             requests.append(_describe(probe.first(link, tables.REQUEST_PATHS)))
             verdict.applied = verdict.applied or bool(probe.get(link, "response", "redirect_count"))
-        trace = probe.get(link, "__traceback__")
+        trace = probe.traceback_of(link)
         while trace is not None:
             frame, trace = trace.tb_frame, trace.tb_next
             if (package := probe.package(frame.f_globals.get("__name__"))) in _KNOWN:

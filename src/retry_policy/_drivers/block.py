@@ -4,9 +4,10 @@ from types import FrameType, TracebackType
 from typing import Self
 
 from .. import _loops
+from .._engine.run import Run
+from .._engine.state import DONE, READY
 from .._names import module_name
 from .._options import Plan
-from .._run import DONE, READY, Run
 from .._scope import read_key
 from .._target import Kind, Target
 from .._waiting import AWAITING, BLOCKING, TaskSignal, complete
@@ -29,7 +30,7 @@ class Block:
         return self
 
     def __next__(self) -> "BlockAttempt":
-        if self._more() and complete(self.run.advance()):
+        if self._more() and self.run.proceed():
             return BlockAttempt(self)
         self.run.outcome()
         raise StopIteration

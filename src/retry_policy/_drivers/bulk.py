@@ -8,8 +8,8 @@ from typing import Any
 
 from .. import _loops
 from .._classify.responses import is_deferred
+from .._engine.run import Run
 from .._events import Failure, Outcome
-from .._run import Run
 from .._waiting import TaskSignal
 from .functions import drive, drive_async
 from .site import Site

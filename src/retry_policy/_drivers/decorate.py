@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from .._engine.run import Run
 from .._options import Plan
-from .._run import Run
 from .._target import Args, Kind, Kwargs, Target, kind_of
 from . import generators
 from .site import Site, wrap_coroutine, wrap_function

@@ -7,9 +7,9 @@ from typing import Any
 
 from .. import _loops
 from .._classify.responses import is_deferred, plain
-from .._run import Run
+from .._engine.run import Run
 from .._target import Kind
-from .._waiting import AWAITING, BLOCKING, complete
+from .._waiting import AWAITING, BLOCKING
 from . import generators
 
 _MAKES: dict[Kind, type] = {
@@ -20,7 +20,7 @@ _MAKES: dict[Kind, type] = {
 
 
 def drive(run: Run) -> Any:
-    while complete(run.advance()):
+    while run.proceed():
         with run:
             run.value = run.target.fn(*run.args, **run.kwargs)
         if type(run.value) not in plain and is_deferred(run.value):

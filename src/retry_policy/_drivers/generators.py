@@ -4,9 +4,8 @@ import math
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
-from .._run import Run
+from .._engine.run import Run
 from .._scope import Scope, active
-from .._waiting import complete
 
 # From the wrapper's arguments to the run, and to the first attempt's generator if that exists already.
 Begin = Callable[..., tuple[Run, Any]]
@@ -26,7 +25,7 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
         run, first = begin(*args, **kwargs)
         source: Any = None
         returned = []
-        while complete(run.advance()):
+        while run.proceed():
             with run:
                 attempt, first = first or run.target.fn(*run.args, **run.kwargs), None
                 try:

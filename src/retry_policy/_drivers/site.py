@@ -12,8 +12,8 @@ from .. import _overrides
 from .._ambient import ambient
 from .._classify.responses import is_deferred, ordinary, plain, status_of
 from .._durable.book import Lease
+from .._engine.run import Run
 from .._options import Plan
-from .._run import Run
 from .._scope import Scope, active
 from .._streams import FILES, has_stream, inert
 from .._target import ASYNC_KINDS, Args, Kind, Kwargs, Target
@@ -105,14 +105,6 @@ def _is_success(value: Any) -> bool:
     return (status_of(value) or 0) < 400 and not is_deferred(value)
 
 
-def _open_scope(started: float, max_time: float | None) -> Scope:
-    scope = Scope()
-    scope.parent = active.get()
-    if max_time:
-        scope.deadline = started + max_time
-    return scope
-
-
 # The two wrappers below are twins. Sharing their lines would take a call, which is a fifth of their whole cost.
 
 
@@ -127,10 +119,14 @@ def wrap_function(site: Site) -> Callable[..., Any]:
                 return dispatch(site.start(args, kwargs))
         started = monotonic()
         gate, ticket, scope = site.gate, None, None
-        if gate and (site.target.defers or (ticket := gate.enter(started)) is None):
+        if gate is not None and (site.target.defers or (ticket := gate.enter(started)) is None):
             return dispatch(site.start(args, kwargs))
         if ambient.tracking or site.max_time:
-            token = active.set(scope := _open_scope(started, site.max_time))
+            scope = Scope()
+            scope.parent, scope.live = active.get(), True
+            if site.max_time:
+                scope.deadline = started + site.max_time
+            token = active.set(scope)
         try:
             value = fn(*args, **kwargs) if kwargs else fn(*args)
         except BaseException as error:
@@ -138,20 +134,23 @@ def wrap_function(site: Site) -> Callable[..., Any]:
                 raise
         else:
             try:
-                fine = (kind := type(value)) in plain or (kind in ordinary and not hasattr(value, "headers"))
+                fine = type(value) in plain or (
+                    type(value) in ordinary
+                    and (not hasattr(value, "headers") or (getattr(value, "status_code", 0) or value.status) < 400)
+                )
             except Exception:
                 fine = False
             if fine or _is_success(value):
-                if gate:
+                if gate is not None:
                     gate.succeeded(ticket, started)
-                if scope:
-                    scope.close()
+                if scope is not None:
+                    scope.parent, scope.live = None, False
                 return value
             run = site.take_over(args, kwargs, scope, started, ticket)
             run.catch(None)
             run.value, value = value, None
         finally:
-            if scope:
+            if scope is not None:
                 active.reset(token)
         return hand_over(run) if is_deferred(run.value) else drive(run)
 
@@ -169,10 +168,14 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
                 return await drive_async(site.start(args, kwargs))
         started = monotonic()
         gate, ticket, scope = site.gate, None, None
-        if gate and (ticket := gate.enter(started)) is None:
+        if gate is not None and (ticket := gate.enter(started)) is None:
             return await drive_async(site.start(args, kwargs))
         if ambient.tracking or site.max_time:
-            token = active.set(scope := _open_scope(started, site.max_time))
+            scope = Scope()
+            scope.parent, scope.live = active.get(), True
+            if site.max_time:
+                scope.deadline = started + site.max_time
+            token = active.set(scope)
         try:
             value = fn(*args, **kwargs) if kwargs else fn(*args)
             if type(value) is CoroutineType or inspect.isawaitable(value):
@@ -183,20 +186,20 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
                 raise
         else:
             try:
-                fine = (kind := type(value)) in plain or (kind in ordinary and not hasattr(value, "headers"))
+                fine = not hasattr(value, "headers") or (getattr(value, "status_code", 0) or value.status) < 400
             except Exception:
                 fine = False
             if fine or (status_of(value) or 0) < 400:
-                if gate:
+                if gate is not None:
                     gate.succeeded(ticket, started)
-                if scope:
-                    scope.close()
+                if scope is not None:
+                    scope.parent, scope.live = None, False
                 return value
             run = site.take_over(args, kwargs, scope, started, ticket)
             run.catch(None)
             run.value, value = value, None
         finally:
-            if scope:
+            if scope is not None:
                 try:
                     active.reset(token)
                 except ValueError:  # the collector is closing this coroutine, from another context

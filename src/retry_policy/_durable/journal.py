@@ -8,11 +8,11 @@ from .._ambient import logger
 from .._clock import Clock
 from .._errors import CallParked, StoreError
 from .._events import Applied, Call, Failure
+from .._target import Args, Kwargs, Target
 from .._waiting import Mode
 from .book import Lease
 from .ledger import Ledger, recorded_result
 from .queue import PendingQueue
-from .records import Record
 
 _FIRST_DELAY, _LONGEST_DELAY = 30.0, 3600.0  # between replays
 
@@ -20,31 +20,34 @@ Jobs = list[tuple[Lease, Callable[[], Any]]]
 
 
 class Journal:
-    def __init__(self, call: Call, clock: Clock, replayed: Lease | None) -> None:
+    def __init__(
+        self, call: Call, clock: Clock, ledger: Ledger | None, queue: PendingQueue | None, replayed: Lease | None
+    ) -> None:
         self.call = call
         self.clock = clock
         self.replaying = replayed is not None
-        self.queue: PendingQueue | None = None
-        self.ledger: Ledger | None = None
+        self.queue = queue
+        self.ledger = ledger
         self.entry: Lease | None = None  # in the ledger
         self.record = replayed  # in the queue
         self.doubt = bool(replayed and replayed.record["doubt"])  # an attempt may have been applied
         self.stale = False  # the server may have forgotten the key
+        self.earlier_doubt = False
         self.sent = False
         self.closed = False
 
+    def sending(self) -> None:
+        self.earlier_doubt, self.doubt, self.sent = self.doubt, True, True
+
+    def tried(self, applied: bool) -> None:
+        self.doubt = self.earlier_doubt or applied
+
     async def open(
-        self,
-        mode: Mode,
-        ledger: Ledger | None,
-        queue: PendingQueue | None,
-        describe: Callable[[PendingQueue], Record],
-        deadline: float,
-        verifies: bool,
+        self, mode: Mode, call: tuple[Target, Args, Kwargs], deadline: float, verifies: bool
     ) -> Applied | None:
         """Write the call down. Returns its result instead if the ledger has one."""
-        self.ledger, self.queue = ledger, queue
-        description = describe(queue) if queue is not None and not self.replaying else None
+        ledger, queue = self.ledger, self.queue
+        description = queue._describe(*call) if queue is not None and not self.replaying else None
         if ledger:
             self.entry, identity = ledger._lease(self.call, self.clock)
             if done := await ledger._enter(self.entry, identity, mode, deadline, verifies):

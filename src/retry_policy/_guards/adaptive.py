@@ -11,7 +11,7 @@ The constants were fitted by simulation, against all four kinds of server in tes
 from typing import NamedTuple
 
 from .cell import LONG_AGO, State
-from .pace import EARLY, MAX_SLACK
+from .pace import EARLY, MAX_SLACK, Throttle
 
 _FIRST_RATE, _FIRST_CLIMB = 4.5, 0.02  # a second, and its gain from each success until the first throttle
 _SLOWEST, _FASTEST = 1 / 600, 1e6
@@ -73,14 +73,17 @@ class Adaptive:
             rate = min(rate * progress, _FASTEST)
         return (*s[:2], rate, *s[3:6], s.accepted + 1, *s[7:]), None
 
-    def throttled(self, state: State, now: float, age: float, hint: float | None, wait: float) -> tuple[State, None]:
-        s, sent = _State(*state), now - age
+    def throttled(self, state: State, now: float, throttle: Throttle) -> tuple[State, None]:
+        s, sent, hint = _State(*state), now - throttle.age, throttle.hint
         pause = hint or 0.0
         if sent >= s.cut:
             stall = sent if s.stall is None else s.stall
             growing = min(_PAUSE_OF_STALL * (now - stall), _PAUSE_OF_CYCLE * (now - s.start), _LONGEST_PAUSE)
             pause = hint or max(min(_PAUSE_PERMITS / (s.base or s.rate), _LONGEST_PAUSE), growing)
             s = s._replace(stall=stall, cut=now)
+        if throttle.last_chance and not hint:  # rather than lose a call to probing, sit out a whole window
+            window = s.past_time / (1 + _MEMORY) if s.base else _LONGEST_PAUSE - (now - s.start)
+            pause = max(pause, min(max(now - s.start, window), _LONGEST_PAUSE))
         return s._replace(resume=max(s.resume, now + pause), throttles=s.throttles + 1), None
 
     def least_wait(self, state: State, now: float, ahead: float) -> float:

@@ -14,7 +14,7 @@ from .._waiting import Mode
 from .adaptive import Adaptive
 from .cell import Cell, PerClock, Shared, identity
 from .lane import Lane
-from .pace import Pace
+from .pace import Pace, Throttle
 
 _LONG_PAUSE = 5.0  # seconds from which a pause is logged
 _serial = itertools.count()
@@ -114,12 +114,10 @@ class RateLimiter:
         lanes = self._lanes.get(clock)
         return lanes.common if tenant is None else lanes.get(tenant)
 
-    async def _throttled(
-        self, mode: Mode, clock: Clock, tenant: Hashable, age: float, hint: float | None, wait: float
-    ) -> None:
+    async def _throttled(self, mode: Mode, clock: Clock, tenant: Hashable, throttle: Throttle) -> None:
         lane = self._lane(clock, tenant)
         before = lane.paused_for()
-        await lane.cell.run(mode, self._rule.throttled, age, hint, wait)
+        await lane.cell.run(mode, self._rule.throttled, throttle)
         lane.check(0, math.inf, math.inf)
         if (pause := lane.paused_for()) - before >= _LONG_PAUSE - 0.1:
             logger.warning("%r was throttled, and pauses all its callers for %.3g s", self, pause)

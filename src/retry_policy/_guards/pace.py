@@ -4,6 +4,8 @@ Every pacing state starts with `due`, the time by which all permits so far are p
 shared pause.
 """
 
+from typing import NamedTuple
+
 from .cell import LONG_AGO, State
 
 # Permits are spaced as if the period were 2.5% longer. Up to 0.5% of that goes to catching up after late wake-ups.
@@ -12,6 +14,13 @@ HEADROOM = 1.025
 _GUARANTEED = 1.02
 _SLACK, MAX_SLACK = 0.005, 0.005
 EARLY = 1e-6  # rounding in epoch-sized times
+
+
+class Throttle(NamedTuple):
+    age: float  # of the request
+    hint: float | None
+    wait: float  # the throttled caller's own
+    last_chance: bool  # whether that caller has just one try left
 
 
 class Pace:
@@ -52,10 +61,10 @@ class Pace:
             return state, 0.0
         return (due + cost * self.interval, resume, left - cost if left > cost else 0, log), 0.0
 
-    def throttled(self, state: State, now: float, age: float, hint: float | None, wait: float) -> tuple[State, None]:
+    def throttled(self, state: State, now: float, throttle: Throttle) -> tuple[State, None]:
         """Without a hint, everyone waits out the throttled caller's backoff."""
         due, resume, _, log = state
-        resume = max(resume, now + (hint or wait))
+        resume = max(resume, now + (throttle.hint or throttle.wait))
         return (max(due, resume), resume, 0, log), None
 
     def least_wait(self, state: State, now: float, ahead: float) -> float:

@@ -15,6 +15,7 @@ from .budget import RetryBudget
 from .concurrency import ConcurrencyLimit
 from .limiter import RateLimiter
 from .line import Line
+from .pace import Throttle
 
 _PREPAID = 0.005  # seconds for which a permit is still good after it was taken
 
@@ -63,14 +64,19 @@ class Permits:
         if waited and breaker:  # it may have opened meanwhile
             self.ticket = await breaker._admit(mode, clock, self.ticket)
 
-    async def finish(self, mode: Mode, verdict: Verdict | None, age: float, wait: float) -> CircuitOpenError | None:
-        """Report an attempt that began `age` ago. Returns the breaker's refusal if it stays open past `wait`."""
+    async def finish(
+        self, mode: Mode, verdict: Verdict | None, started: float, wait: float, last_chance: bool
+    ) -> CircuitOpenError | None:
+        """Report an attempt. Returns the breaker's refusal if it stays open past the `wait` for the next one."""
         try:
             # The pause comes before the slot is freed, or the next caller would walk into the same throttle.
             for limiter, tenant, _ in self.wants:
+                age = self.clock.monotonic() - started
                 if verdict and verdict.throttled:
                     if not ambient.no_retries:
-                        await limiter._throttled(mode, self.clock, tenant, age, verdict.hint, wait)
+                        await limiter._throttled(
+                            mode, self.clock, tenant, Throttle(age, verdict.hint, wait, last_chance)
+                        )
                 elif isinstance(rule := limiter._rule, Adaptive) and (
                     not verdict or _outcome(verdict) == circuit.SUCCESS
                 ):
@@ -130,13 +136,13 @@ class Gate:
     def enter(self, now: float) -> int | None:
         """The breaker's ticket, or `None` if the call has to go the long way."""
         ticket = 0
-        if breaker := self.breaker:
+        if (breaker := self.breaker) is not None:
             breaker._clock = None
             state = breaker._cells.real.state
             if state[0] != circuit.CLOSED:
                 return None
             ticket = state[1]
-        if limiter := self.limiter:
+        if (limiter := self.limiter) is not None:
             common = limiter._lanes.real.common
             if not common.line.free:
                 return None
@@ -145,14 +151,14 @@ class Gate:
                 cell.state, wait = common.rule.take(cell.state, now, 1, True)
             if wait:
                 return None
-        if budget := self.budget:
+        if (budget := self.budget) is not None:
             cell = budget._cells.real
             with cell.lock:
                 cell.state, _ = budget._earn(cell.state, now)
         return ticket
 
     def succeeded(self, ticket: Any, now: float) -> None:
-        if breaker := self.breaker:
+        if (breaker := self.breaker) is not None:
             cell = breaker._cells.real
             with cell.lock:
                 cell.state, _ = breaker._rule.record(cell.state, now, ticket, circuit.SUCCESS)

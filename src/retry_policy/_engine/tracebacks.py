@@ -3,8 +3,8 @@
 import gc
 import sys
 
-from . import _loops
-from ._classify import probe
+from .. import _loops
+from .._classify import probe
 
 
 def timeout(cancellation: BaseException | None, seconds: float | None) -> TimeoutError:
@@ -30,7 +30,7 @@ def raise_buried_interrupt(chain: list[BaseException], cancellations: int) -> No
 def free_locals(chain: list[BaseException]) -> None:
     """Keep the tracebacks, but not the variables of the frames that have ended."""
     for link in chain:
-        trace = probe.get(link, "__traceback__")
+        trace = probe.traceback_of(link)
         while trace is not None:
             frame, trace = trace.tb_frame, trace.tb_next
             try:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
-from ._ambient import logger
-from ._classify import probe
-from ._events import Attempt, Failure, Reason
-from ._names import printable
+from .._ambient import logger
+from .._classify import probe
+from .._events import Attempt, Failure, Reason
+from .._names import printable
 
 _PREFIX = "retry_policy: "
 _ATTRIBUTE = "_retry_policy_ending"
@@ -57,13 +57,15 @@ class Ending:
         return Ending, (failure,)
 
 
-def ending_of(thing: object) -> Ending | None:
-    ending: Ending | None = probe.get(thing, "__dict__", _ATTRIBUTE)
-    return ending if type(ending) is Ending else None
-
-
 def endings(things: Iterable[object], since: float) -> list[Ending]:
-    return [ending for thing in things if (ending := ending_of(thing)) and ending.stamp >= since]
+    found = []
+    for thing in things:
+        try:
+            if (ending := thing.__dict__.get(_ATTRIBUTE)) is not None and ending.stamp >= since:
+                found.append(ending)
+        except Exception:
+            pass
+    return found
 
 
 def mark(thing: object, ending: Ending) -> None:
@@ -73,8 +75,8 @@ def mark(thing: object, ending: Ending) -> None:
 
 def failure_of(error: BaseException) -> Failure | None:
     """The `Failure` of the call that raised this error, or `None` if no policy gave up on it."""
-    ending = ending_of(error)
-    return dataclasses.replace(ending.failure, error=error) if ending else None
+    found = endings([error], -math.inf)
+    return dataclasses.replace(found[0].failure, error=error) if found else None
 
 
 def _what(attempt: Attempt) -> str:

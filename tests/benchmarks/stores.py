@@ -1,0 +1,203 @@
+"""Shared state, on SQLite and on a local Redis."""
+
+import asyncio
+import bisect
+import logging
+import multiprocessing
+import sqlite3
+import tempfile
+import time
+import tracemalloc
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import limits
+import pyrate_limiter
+
+from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, key_from_args, retry_policy
+from retry_policy.stores import RedisStore, SQLiteStore
+from tests.benchmarks.measure import best, loop_of, table
+from tests.support.redis_server import RedisServer
+from tests.support.server import Server
+
+NO_LIMIT = 10**6
+fork = multiprocessing.get_context("fork")
+
+
+def opened(where):
+    return RedisStore(where) if "://" in where else SQLiteStore(where)
+
+
+def nothing(order=1):
+    pass
+
+
+def ours(where, name):
+    return retry_policy(limiter=RateLimiter(NO_LIMIT, name=name, store=opened(where)))(nothing)
+
+
+def ours_singly(where, name):
+    return retry_policy(limiter=RateLimiter(NO_LIMIT, name=name, store=opened(where), cost=lambda call: 1))(nothing)
+
+
+def peer(where, name):
+    if "://" in where:
+        limiter = limits.strategies.MovingWindowRateLimiter(limits.storage.storage_from_string(where))
+        item = limits.RateLimitItemPerSecond(NO_LIMIT)
+        return lambda: limiter.hit(item, name)
+    rates = [pyrate_limiter.Rate(NO_LIMIT, 1000)]
+    limiter = pyrate_limiter.Limiter(
+        pyrate_limiter.SQLiteBucket.init_from_file(rates, db_path=where + name, use_file_lock=True)
+    )
+    return lambda: limiter.try_acquire("x")
+
+
+def in_processes(count, job):
+    """Run `job(barrier)` in each, and return what they return."""
+    barrier, results = fork.Barrier(count), fork.Queue()
+    processes = [fork.Process(target=lambda: results.put(job(barrier))) for _ in range(count)]
+    [process.start() for process in processes]
+    return [results.get(timeout=120) for _ in processes], [process.join() for process in processes]
+
+
+def a_second(make, where, processes):
+    def job(barrier):
+        call, count = make(where, name), 0
+        call(), barrier.wait()
+        end = time.monotonic() + 1
+        while time.monotonic() < end:
+            call()
+            count += 1
+        return count
+
+    name = uuid.uuid4().hex
+    return sum(in_processes(processes, job)[0])
+
+
+def permits(places):
+    for (title, where), rival in zip(places.items(), ["pyrate-limiter", "limits"], strict=True):
+        for processes in (1, 8):
+            one, singly, other = (a_second(make, where, processes) for make in (ours, ours_singly, peer))
+            yield f"{title}, {processes}", one, singly, rival, other, f"{one / other:.1f}x", f"{singly / other:.2f}x"
+
+
+def busiest_second(stamps):
+    stamps = sorted(stamps)
+    return max(bisect.bisect_left(stamps, stamp + 1) - index for index, stamp in enumerate(stamps))
+
+
+def keeping_the_limit(places):
+    def row(title, stamps, limit):
+        return title, limit, busiest_second(stamps), f"{(max(stamps) - min(stamps)) / ((len(stamps) - 1) / limit):.3f}x"
+
+    for title, where in places.items():
+
+        def job(barrier, where=where):
+            send = retry_policy(limiter=RateLimiter(50, per=1, name="fifty", store=opened(where)))(time.monotonic)
+            barrier.wait()
+            return [send() for _ in range(125)]
+
+        yield row(f"4 processes, {title}", [stamp for stamps in in_processes(4, job)[0] for stamp in stamps], 50)
+
+    async def tasks():
+        async with httpx.AsyncClient() as client:
+            await client.get(url), arrivals.clear()
+            threads = pool.map(lambda _: policy.call(shared.get, url), range(320))
+            await asyncio.gather(*(policy.acall(client.get, url) for _ in range(200)))
+        list(threads)
+
+    policy, arrivals = retry_policy(limiter=RateLimiter(50)), []
+    with Server() as server, httpx.Client() as shared, ThreadPoolExecutor(32) as pool:
+        server.requests.default_factory = lambda: type(
+            "Log", (list,), {"append": lambda self, _: arrivals.append(time.monotonic())}
+        )([0])
+        shared.get(url := server.url("200"))
+        asyncio.run(tasks())
+    yield row("32 threads and 200 tasks, counted by the server", arrivals, 50)
+
+
+def recorded(places):
+    db = sqlite3.connect(places["SQLite"] + "bare", isolation_level=None)
+    db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE calls (id PRIMARY KEY, body)")
+
+    def two_commits():
+        db.execute("INSERT INTO calls VALUES (?, ?)", (key := uuid.uuid4().hex, "x" * 300))
+        db.execute("DELETE FROM calls WHERE id = ?", (key,))
+
+    async def async_nothing(order): ...
+
+    loops = {"two bare SQLite commits": loop_of(two_commits)}
+    for title, where in places.items():
+        store = opened(where)
+        queued = retry_policy(pending=PendingQueue(store))
+        once = retry_policy(ledger=Ledger(store), idempotency_key=key_from_args("order"))(nothing)
+        loops[f"pending, {title}"] = loop_of(queued(nothing), {"id": 1, "cents": 500})
+        loops[f"pending, {title}, async"] = loop_of(queued(async_nothing), {"id": 1, "cents": 500})
+        loops[f"ledger, {title}"] = loop_of(lambda once=once: once(uuid.uuid4().hex))
+        loops[f"breaker, {title}"] = loop_of(retry_policy(breaker=CircuitBreaker(name="b", store=store))(nothing))
+    times = best(loops, seconds=0.1, rounds=7)
+    return [(name, ns / 1000, f"{ns / times['two bare SQLite commits']:.2f}x") for name, ns in times.items()]
+
+
+def replays(places):
+    for title, where in places.items():
+        for count in (10_000, 100_000):
+            queue, down = PendingQueue(opened(where), name="replay"), [True]
+
+            @retry_policy(pending=queue, max_tries=1, fallback=id)
+            def send(order, down=down):
+                if down:
+                    raise ConnectionRefusedError
+
+            for order in range(count):
+                send(order)
+            down.clear(), tracemalloc.start()
+            start = time.perf_counter()
+            assert queue.replay().sent == count
+            yield f"{title}, {count:,}", f"{time.perf_counter() - start:.1f}", tracemalloc.get_traced_memory()[1] / 1000
+            tracemalloc.stop()
+
+
+async def longest_tick(where):
+    async def send(): ...
+
+    store = opened(where)
+    task, longest = asyncio.create_task(retry_policy(pending=PendingQueue(store)).acall(send)), 0
+    db = sqlite3.connect(where, isolation_level=None)
+    db.execute("BEGIN EXCLUSIVE")
+    for _ in range(1000):
+        start = time.perf_counter()
+        await asyncio.sleep(0.001)
+        longest = max(longest, time.perf_counter() - start)
+    assert not task.done()
+    db.close()
+    await task
+    return longest * 1000
+
+
+def main():
+    logging.disable()
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
+        places = {"SQLite": str(Path(folder, "store.db")), "Redis": redis.url}
+        header = [
+            "Store, processes",
+            "Permits a second",
+            "With `cost=`",
+            "Peer",
+            "Peer's",
+            "Ratio",
+            "Ratio with `cost=`",
+        ]
+        table(header, permits(places))
+        table(["Sharing one limiter", "Limit a second", "Busiest second", "Time over least"], keeping_the_limit(places))
+        table(["A call that succeeds", "µs", "Over two commits"], recorded(places))
+        table(["Replay", "Seconds", "Peak kB"], replays(places))
+        print(
+            f"\nLongest 1 ms tick of a loop whose store is locked: {asyncio.run(longest_tick(places['SQLite'])):.1f} ms"
+        )
+
+
+if __name__ == "__main__":
+    main()
