@@ -21,7 +21,7 @@ from typing import Any
 from ._names import full_name, loaded_module
 
 MAX_DEPTH = 64
-MAX_BYTES = 8 * 2**20  # text and bytes count by their length, and every value counts 8 more
+MAX_BYTES = 8 * 2**20  # text and bytes count by their length, and each item of a container counts 8
 
 _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     float: ("float", repr, float),
@@ -34,22 +34,26 @@ _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     dt.timedelta: ("timedelta", lambda v: [v.days, v.seconds, v.microseconds], lambda v: dt.timedelta(*v)),
     type(Path()): ("path", PurePath.as_posix, Path),
 }
+_WEIGHTS = {str: 1, bytes: 1, bytearray: 1, list: 8, tuple: 8, set: 8, frozenset: 8, dict: 8}
 _READERS = {tag: read for tag, _, read in _SCALARS.values()}
+_TEXT = frozenset({str})
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 # Classes that were defined inside a function can't be found by name.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_sorted_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False, sort_keys=True).encode
 
 
 class Encoder:
     """Encodes values so that they come back equal and of the same type."""
 
     room: float = MAX_BYTES
+    atoms: frozenset[type] = frozenset({int, bool, type(None)})  # items that need no look of their own
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        self.room -= 8 + (len(value) if kind is str or kind is bytes or kind is bytearray else 0)
+        self.room -= len(value) * _WEIGHTS[kind] if kind in _WEIGHTS else 0
         if self.room < 0:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         if value is None or kind is str or kind is int or kind is bool or (kind is float and math.isfinite(value)):
@@ -57,15 +61,15 @@ class Encoder:
         if depth >= MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         if kind is list:
-            return [self.encode(item, depth + 1) for item in value]
-        if kind is dict and "$" not in value and all(type(name) is str for name in value):
+            return [item if type(item) in self.atoms else self.encode(item, depth + 1) for item in value]
+        if kind is dict and "$" not in value and _TEXT.issuperset(map(type, value)):
             return self.fields(value, depth + 1)
         tag, payload = self.tagged(value, kind, depth + 1)
         return {"$": tag, "v": payload}
 
     def fields(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
         self.room -= sum(map(len, values))
-        return {name: self.encode(item, depth) for name, item in values.items()}
+        return {name: item if type(item) in self.atoms else self.encode(item, depth) for name, item in values.items()}
 
     def tagged(self, value: Any, kind: type, depth: int) -> tuple[str, Any]:
         if kind in _SCALARS:
@@ -101,12 +105,14 @@ class _Canonical(Encoder):
     """Encodes equal values of one type alike, whatever their order, precision or time zone."""
 
     room = math.inf
+    atoms = Encoder.atoms | _TEXT
 
     def __init__(self, opaque: list[Any] | None) -> None:
         self.opaque = opaque
 
     def fields(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
-        return {name: self.encode(values[name], depth) for name in sorted(values)}
+        atoms, items = self.atoms, values.items() if self.opaque is None else sorted(values.items())
+        return {name: item if type(item) in atoms else self.encode(item, depth) for name, item in items}
 
     def tagged(self, value: Any, kind: type, depth: int) -> tuple[str, Any]:
         if kind is Decimal and value.is_finite():
@@ -116,7 +122,7 @@ class _Canonical(Encoder):
         if kind is dt.datetime and value.utcoffset() is not None:
             value = value.astimezone(dt.UTC)
         tag, payload = super().tagged(value, kind, depth)
-        return tag, sorted(payload, key=dumps) if kind in (dict, set, frozenset) else payload
+        return tag, sorted(payload, key=_sorted_dumps) if kind in (dict, set, frozenset) else payload
 
     def state(self, value: Any) -> dict[str, Any]:
         return _fields(value)
@@ -130,6 +136,8 @@ class _Canonical(Encoder):
 
 def canonical(value: Any, opaque: list[Any] | None = None) -> Any:
     """With `opaque`, nothing is refused: what has no stable form is put there, and only its type is encoded."""
+    if type(value) in _Canonical.atoms:
+        return value
     encoder = _Canonical(opaque)
     try:
         return encoder.encode(value)
@@ -141,7 +149,7 @@ def canonical(value: Any, opaque: list[Any] | None = None) -> Any:
 
 def digest(encoded: Any) -> str:
     """A hash in the shape of a UUID, which every API that takes keys accepts."""
-    raw = bytearray(hashlib.sha256(dumps(encoded).encode()).digest()[:16])
+    raw = bytearray(hashlib.sha256(_sorted_dumps(encoded).encode()).digest()[:16])
     raw[6], raw[8] = raw[6] & 0x0F | 0x80, raw[8] & 0x3F | 0x80  # RFC 9562, version 8
     return as_uuid(raw)
 

@@ -47,10 +47,12 @@ class Site:
     def start(self, args: Args, kwargs: Kwargs, scope: Scope | None = None) -> Run:
         return Run(self.plan, self.target, args, kwargs, self.mode, scope)
 
-    def take_over(self, args: Args, kwargs: Kwargs, scope: Scope | None, started: float, ticket: int | None) -> Run:
+    def take_over(
+        self, args: Args, kwargs: Kwargs, scope: Scope | None, started: float, ticket: int | None, value: Any = None
+    ) -> Run:
         """Build the state that the fast path did without."""
         run = self.start(args, kwargs, scope)
-        run.adopt(started, ticket)
+        run.adopt(started, ticket, value)
         return run
 
     def resend(self, args: Args, kwargs: Kwargs, lease: Lease) -> Any:
@@ -146,9 +148,8 @@ def wrap_function(site: Site) -> Callable[..., Any]:
                 if scope is not None:
                     scope.parent, scope.live = None, False
                 return value
-            run = site.take_over(args, kwargs, scope, started, ticket)
-            run.catch(None)
-            run.value, value = value, None
+            run = site.take_over(args, kwargs, scope, started, ticket, value)
+            value = None
         finally:
             if scope is not None:
                 active.reset(token)
@@ -195,9 +196,8 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
                 if scope is not None:
                     scope.parent, scope.live = None, False
                 return value
-            run = site.take_over(args, kwargs, scope, started, ticket)
-            run.catch(None)
-            run.value, value = value, None
+            run = site.take_over(args, kwargs, scope, started, ticket, value)
+            value = None
         finally:
             if scope is not None:
                 try:

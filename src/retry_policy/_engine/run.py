@@ -35,12 +35,14 @@ class Run(State):
     abandon = ending.abandon
     outcome = ending.outcome
 
-    def adopt(self, started: float, ticket: int | None) -> None:
+    def adopt(self, started: float, ticket: int | None, value: Any) -> None:
         """Take over from the fast path, whose first attempt has just ended."""
-        self.clock, self.number = REAL, 1
+        self.clock, self.number, self.phase, self.value = REAL, 1, TRIED, value
+        if self.plan.max_time != math.inf:
+            self.scope.deadline = started + self.plan.max_time
         self.began = self.started = self.stamp = started
         if self.plan.guards:
-            self.permits = Permits(self.plan.guards, self.call, REAL, ticket)
+            self.permits = Permits(self.plan.guards, self.plan.gate, self.call, REAL, ticket)
 
     def __enter__(self) -> None:
         self.number += 1
@@ -152,7 +154,7 @@ class Run(State):
         if uploads := target.uploads(self.args, self.kwargs, False):
             self.rewinds = {id(stream): target.mark(stream, False) for stream in uploads}
         if plan.guards is not None:
-            self.permits = Permits(plan.guards, self.call, self.clock)
+            self.permits = Permits(plan.guards, plan.gate, self.call, self.clock)
 
     async def _open_journal(self, journal: Journal) -> None:
         plan = self.plan

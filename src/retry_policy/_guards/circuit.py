@@ -18,7 +18,7 @@ CLOSED, OPEN, HALF_OPEN = range(3)
 SUCCESS, FAILURE, NEITHER = range(3)
 REFUSED = -1
 
-_BUCKETS = 20
+_BUCKETS = 20.0
 
 
 def _fresh(phase: int, epoch: int, tripped: int = 0, until: float = 0.0) -> State:
@@ -61,7 +61,7 @@ class Circuit:
             return state, 0.0
 
         # When counting failures, each gets a bucket of its own, so that it leaves the window exactly on time.
-        if self.failures or now - start > self.window / _BUCKETS:
+        if self.failures or (now - start) * _BUCKETS > self.window:
             past = tuple(bucket for bucket in (*past, (start, attempts, failures)) if now - bucket[0] < self.window)
             start, attempts, failures = now, 0, 0
         if outcome == SUCCESS:

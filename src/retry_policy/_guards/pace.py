@@ -28,7 +28,7 @@ class Pace:
 
     def __init__(self, limit: int, per: float, burst: int, weighted: bool) -> None:
         self.limit = limit
-        self.burst = burst
+        self.burst = float(burst)
         self.memory = per * _GUARANTEED
         self.interval = per * HEADROOM / limit
         self.slack = min(per * _SLACK, MAX_SLACK)
@@ -40,16 +40,17 @@ class Pace:
     def take(self, state: State, now: float, cost: float, spend: bool) -> tuple[State, float]:
         """Returns 0 if the permit is to be had now, and otherwise the wait."""
         due, resume, left, log = state
-        if resume > now + EARLY:
+        soon = now + EARLY
+        if resume > soon:
             return state, resume - now
-        if due <= now + EARLY:
+        if due <= soon:
             left = self.burst
             if now - due > self.slack:
                 due = now
         elif cost > left:
             return state, due - now
         if self.logged:
-            log = [entry for entry in log if entry[1] + self.memory > now + EARLY]
+            log = [entry for entry in log if entry[1] + self.memory > soon]
             excess = sum(entry[2] for entry in log) + cost - self.limit
             for _, last, amount in log if excess > 1e-9 else ():
                 if (excess := excess - amount) <= 1e-9:
@@ -59,7 +60,7 @@ class Pace:
             log.append((first, max(last, now), amount + cost))
         if not spend:
             return state, 0.0
-        return (due + cost * self.interval, resume, left - cost if left > cost else 0, log), 0.0
+        return (due + cost * self.interval, resume, left - cost if left > cost else 0.0, log), 0.0
 
     def throttled(self, state: State, now: float, throttle: Throttle) -> tuple[State, None]:
         """Without a hint, everyone waits out the throttled caller's backoff."""

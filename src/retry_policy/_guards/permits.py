@@ -1,10 +1,11 @@
 """One call's dealings with its policy's guards."""
 
+from time import monotonic
 from typing import Any, NamedTuple
 
 from .._ambient import ambient
 from .._classify.verdict import Verdict
-from .._clock import Clock
+from .._clock import REAL, Clock
 from .._errors import CircuitOpenError, LimitError
 from .._events import Call
 from .._waiting import Mode
@@ -33,11 +34,15 @@ class Guards(NamedTuple):
 
 
 class Permits:
-    __slots__ = ("clock", "guards", "paid_until", "slot", "ticket", "wants")
+    __slots__ = ("clock", "gate", "gated", "guards", "paid_until", "slot", "ticket", "wants")
 
-    def __init__(self, guards: Guards, call: Call, clock: Clock, ticket: int | None = None) -> None:
+    def __init__(
+        self, guards: Guards, gate: "Gate | None", call: Call, clock: Clock, ticket: int | None = None
+    ) -> None:
         """A `ticket` means that the first attempt has passed the `Gate` already."""
         self.guards = guards
+        self.gate = gate if clock is REAL else None
+        self.gated = False  # whether this attempt passed the gate
         self.clock = clock
         self.wants = [limiter._want(call) for limiter in guards.limiters]
         self.ticket = circuit.REFUSED if ticket is None else ticket
@@ -50,6 +55,11 @@ class Permits:
 
     async def acquire(self, mode: Mode, deadline: float, patience: float) -> None:
         """Get all that the next attempt needs, or raise the refusal. Then `finish` or `give_back` must follow."""
+        ticket = self.gate.enter(monotonic(), False) if self.gate and self.paid_until is None else None
+        self.gated = ticket is not None
+        if ticket is not None:
+            self.ticket = ticket
+            return
         _, concurrency, breaker, _, _ = self.guards
         clock, waited = self.clock, False
         if breaker:
@@ -68,6 +78,9 @@ class Permits:
         self, mode: Mode, verdict: Verdict | None, started: float, wait: float, last_chance: bool
     ) -> CircuitOpenError | None:
         """Report an attempt. Returns the breaker's refusal if it stays open past the `wait` for the next one."""
+        if verdict is None and self.gated and self.gate:
+            self.gate.succeeded(self.ticket, started)
+            return None
         try:
             # The pause comes before the slot is freed, or the next caller would walk into the same throttle.
             for limiter, tenant, _ in self.wants:
@@ -133,7 +146,7 @@ class Gate:
         simple = all(not (each._cost or each._by or isinstance(each._rule, Adaptive)) for each in guards.limiters)
         return simple and len(guards.limiters) <= 1 and not guards.concurrency and not guards.shared
 
-    def enter(self, now: float) -> int | None:
+    def enter(self, now: float, first: bool = True) -> int | None:
         """The breaker's ticket, or `None` if the call has to go the long way."""
         ticket = 0
         if (breaker := self.breaker) is not None:
@@ -148,10 +161,10 @@ class Gate:
                 return None
             cell = common.cell
             with cell.lock:
-                cell.state, wait = common.rule.take(cell.state, now, 1, True)
+                cell.state, wait = common.rule.take(cell.state, now, 1.0, True)
             if wait:
                 return None
-        if (budget := self.budget) is not None:
+        if (budget := self.budget) is not None and first:
             cell = budget._cells.real
             with cell.lock:
                 cell.state, _ = budget._earn(cell.state, now)
@@ -161,4 +174,4 @@ class Gate:
         if (breaker := self.breaker) is not None:
             cell = breaker._cells.real
             with cell.lock:
-                cell.state, _ = breaker._rule.record(cell.state, now, ticket, circuit.SUCCESS)
+                cell.state = breaker._rule.record(cell.state, now, ticket, circuit.SUCCESS)[0]

@@ -4,16 +4,18 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
 from typing import Any
 
 from .. import _scope, _validate
+from .._ambient import ambient
 from .._classify import probe
 from .._classify.tables import BODY_STATUSES
 from .._drivers.functions import drive, drive_async
-from .._drivers.site import Site, wrap_coroutine, wrap_function
+from .._drivers.site import Site
 from .._keys import random_key
 from .._policy import RetryPolicy
-from .._scope import Scope
+from .._scope import Scope, active
 from .._target import Args, Kind, Kwargs, Provider, Target
 
 KEY_HEADER = "Idempotency-Key"
@@ -31,7 +33,25 @@ _NEEDS_A_FUNCTION = {
 class Requests(Target, ABC):
     """The function that sends one request, which is its first argument."""
 
-    __slots__ = ()
+    __slots__ = ("send",)
+
+    def __init__(self, send: Callable[..., Any], kind: Kind, name: str) -> None:
+        def attempt(*args: Any) -> Any:
+            return self.peek(send(*args))
+
+        async def async_attempt(*args: Any) -> Any:
+            return await self.peek(await send(*args))
+
+        super().__init__(attempt if kind is Kind.FUNCTION else async_attempt, kind, name)
+        self.send = send
+
+    @abstractmethod
+    def peek(self, response: Any) -> Any:
+        """Load the body if it is `worth_reading`, and return the response. Async if `send` is."""
+
+    @abstractmethod
+    def is_simple(self, request: Any) -> bool:
+        """Whether nothing need be noted about the body before it is sent."""
 
     @abstractmethod
     def body(self, request: Any) -> bytes | None:
@@ -89,19 +109,44 @@ class Requests(Target, ABC):
         return probe.host(args[0].url)
 
 
-class Sender:
-    """`quick` serves requests with no key to inherit and no stream to mark. `careful` serves any."""
+def cover(policy: RetryPolicy | None, target: Requests, status: str = "status_code") -> Callable[..., Any]:
+    """`target.send` under the policy. A request has no inner calls, so its fast path is shorter than a function's."""
+    if not isinstance(policy, RetryPolicy | None):
+        raise _validate.wrong_type("policy", "a RetryPolicy, as retry_policy() returns", policy)
+    site, send = Site((policy or RetryPolicy())._declared, target), target.send
 
-    __slots__ = ("_site", "quick")
+    def is_quick(request: Any) -> bool:
+        if site.careful or ambient.careful or site.gate is not None:
+            return False
+        return (request.method in IDEMPOTENT_METHODS or active.get() is None) and target.is_simple(request)
 
-    def __init__(self, policy: RetryPolicy | None, target: Requests) -> None:
-        if not isinstance(policy, RetryPolicy | None):
-            raise _validate.wrong_type("policy", "a RetryPolicy, as retry_policy() returns", policy)
-        self._site = Site((policy or RetryPolicy())._declared, target)
-        self.quick: Callable[..., Any] = (wrap_function if target.kind is Kind.FUNCTION else wrap_coroutine)(self._site)
+    def handle(*args: Any) -> Any:
+        if not is_quick(args[0]):
+            return drive(site.start(args, {}))
+        started = monotonic()
+        try:
+            if getattr(response := send(*args), status) < 400:
+                return response
+            run = site.take_over(args, {}, None, started, None, target.peek(response))
+        except BaseException as error:
+            if not (run := site.take_over(args, {}, None, started, None)).catch(error):
+                raise
+        return drive(run)
 
-    def careful(self, *args: Any, **kwargs: Any) -> Any:
-        return (drive_async if self._site.mode.is_async else drive)(self._site.start(args, kwargs))
+    async def handle_async(*args: Any) -> Any:
+        if not is_quick(args[0]):
+            return await drive_async(site.start(args, {}))
+        started = monotonic()
+        try:
+            if getattr(response := await send(*args), status) < 400:
+                return response
+            run = site.take_over(args, {}, None, started, None, await target.peek(response))
+        except BaseException as error:
+            if not (run := site.take_over(args, {}, None, started, None)).catch(error):
+                raise
+        return await drive_async(run)
+
+    return handle if target.kind is Kind.FUNCTION else handle_async
 
 
 def worth_reading(status: int, headers: Mapping[str, str]) -> bool:

@@ -1,19 +1,22 @@
 """The transports, for httpx and httpx2 alike: the two have the same names, but unrelated classes."""
 
+import contextlib
+import sys
 from collections.abc import Iterable
 from typing import Any, Self
 
-from .._classify.tables import BODY_STATUSES
 from .._policy import RetryPolicy
-from .._scope import active
 from .._streams import Rewind
 from .._target import Kind
 from .._validate import wrong_type
-from ._http import IDEMPOTENT_METHODS, Requests, Sender, worth_reading
+from ._http import Requests, cover, worth_reading
 
 
 class _Requests(Requests):
     __slots__ = ()
+
+    def is_simple(self, request: Any) -> bool:
+        return hasattr(request, "_content")
 
     def body(self, request: Any) -> bytes | None:
         return getattr(request, "_content", None)
@@ -37,41 +40,47 @@ class _Requests(Requests):
 
         return rewind
 
-
-class _Base:
-    _client: Any  # the module
-
-    def _keep_body(self, response: Any, raw: bytes) -> None:
+    def keep_body(self, response: Any, raw: bytes) -> None:
         """Let the policy read the body, and leave the response unread for the client."""
-        response.stream = self._client.ByteStream(raw)
+        client = sys.modules[self.name]
+        response.stream = client.ByteStream(raw)
         try:
-            response._retry_policy_body = self._client.Response(200, headers=response.headers, content=raw).content
-        except self._client.DecodingError:
+            response._retry_policy_body = client.Response(200, headers=response.headers, content=raw).content
+        except client.DecodingError:
             pass
 
 
-class Sync(_Base):
+class _SyncRequests(_Requests):
+    __slots__ = ()
+
+    def peek(self, response: Any) -> Any:
+        if worth_reading(response.status_code, response.headers):
+            with contextlib.closing(response.stream) as stream:
+                self.keep_body(response, b"".join(stream))
+        return response
+
+
+class _AsyncRequests(_Requests):
+    __slots__ = ()
+
+    async def peek(self, response: Any) -> Any:
+        if worth_reading(response.status_code, response.headers):
+            async with contextlib.aclosing(response.stream) as stream:
+                self.keep_body(response, b"".join([chunk async for chunk in stream]))
+        return response
+
+
+class Sync:
+    _client: Any  # the module
+
     def __init__(self, policy: RetryPolicy | None = None, transport: Any = None) -> None:
         self._transport = inner = self._client.HTTPTransport() if transport is None else transport
         if not isinstance(inner, self._client.BaseTransport):
             raise wrong_type("transport", f"a sync {self._client.__name__} transport", inner)
-
-        def send(request: Any) -> Any:
-            response = inner.handle_request(request)
-            if response.status_code in BODY_STATUSES and worth_reading(response.status_code, response.headers):
-                try:
-                    raw = b"".join(response.stream)
-                finally:
-                    response.stream.close()
-                self._keep_body(response, raw)
-            return response
-
-        self._sender = Sender(policy, _Requests(send, Kind.FUNCTION, self._client.__name__))
+        self._handle = cover(policy, _SyncRequests(inner.handle_request, Kind.FUNCTION, self._client.__name__))
 
     def handle_request(self, request: Any) -> Any:
-        if hasattr(request, "_content") and (request.method in IDEMPOTENT_METHODS or active.get() is None):
-            return self._sender.quick(request)
-        return self._sender.careful(request)
+        return self._handle(request)
 
     def close(self) -> None:
         self._transport.close()
@@ -84,28 +93,17 @@ class Sync(_Base):
         self._transport.__exit__(*exc_info)
 
 
-class Async(_Base):
+class Async:
+    _client: Any
+
     def __init__(self, policy: RetryPolicy | None = None, transport: Any = None) -> None:
         self._transport = inner = self._client.AsyncHTTPTransport() if transport is None else transport
         if not isinstance(inner, self._client.AsyncBaseTransport):
             raise wrong_type("transport", f"an async {self._client.__name__} transport", inner)
+        self._handle = cover(policy, _AsyncRequests(inner.handle_async_request, Kind.COROUTINE, self._client.__name__))
 
-        async def send(request: Any) -> Any:
-            response = await inner.handle_async_request(request)
-            if response.status_code in BODY_STATUSES and worth_reading(response.status_code, response.headers):
-                try:
-                    raw = b"".join([chunk async for chunk in response.stream])
-                finally:
-                    await response.stream.aclose()
-                self._keep_body(response, raw)
-            return response
-
-        self._sender = Sender(policy, _Requests(send, Kind.COROUTINE, self._client.__name__))
-
-    async def handle_async_request(self, request: Any) -> Any:
-        if hasattr(request, "_content") and (request.method in IDEMPOTENT_METHODS or active.get() is None):
-            return await self._sender.quick(request)
-        return await self._sender.careful(request)
+    def handle_async_request(self, request: Any) -> Any:
+        return self._handle(request)  # the coroutine itself: awaiting it here would add a third to the cost
 
     async def aclose(self) -> None:
         await self._transport.aclose()

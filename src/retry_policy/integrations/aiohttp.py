@@ -6,16 +6,23 @@ from typing import Any
 from aiohttp import BytesPayload, ClientHandlerType, ClientMiddlewareType, ClientRequest, ClientResponse
 
 from .._policy import RetryPolicy
-from .._scope import active
 from .._streams import Rewind
 from .._target import Kind
-from ._http import IDEMPOTENT_METHODS, Requests, Sender, worth_reading
+from ._http import Requests, cover, worth_reading
 
 __all__ = ["retry_middleware"]
 
 
 class _Requests(Requests):
     __slots__ = ()
+
+    async def peek(self, response: Any) -> Any:
+        if worth_reading(response.status, response.headers):
+            await response.read()
+        return response
+
+    def is_simple(self, request: Any) -> bool:
+        return True
 
     def body(self, request: Any) -> bytes | None:
         payload = request.body
@@ -31,18 +38,9 @@ class _Requests(Requests):
 async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
     if request.response is not None:
         await request.close()  # the last attempt's writer must be done with the body
-    response = await handler(request)
-    if response.status > 400 and worth_reading(response.status, response.headers):
-        await response.read()
-    return response
+    return await handler(request)
 
 
 def retry_middleware(policy: RetryPolicy | None = None) -> ClientMiddlewareType:
     """For `aiohttp.ClientSession(middlewares=[...])`."""
-    sender = Sender(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"))
-
-    async def middleware(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
-        quick = request.method in IDEMPOTENT_METHODS or active.get() is None
-        return await (sender.quick if quick else sender.careful)(request, handler)  # type: ignore[no-any-return]
-
-    return middleware
+    return cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"), status="status")

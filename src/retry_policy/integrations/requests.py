@@ -7,9 +7,8 @@ from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
 
 from .._policy import RetryPolicy
-from .._scope import active
 from .._target import Kind
-from ._http import IDEMPOTENT_METHODS, Requests, Sender, worth_reading
+from ._http import Requests, cover, worth_reading
 
 __all__ = ["RetryAdapter"]
 
@@ -18,6 +17,14 @@ _IN_MEMORY = (type(None), bytes, str, bytearray)
 
 class _Requests(Requests):
     __slots__ = ()
+
+    def peek(self, response: Any) -> Any:
+        if worth_reading(response.status_code, response.headers):
+            response.content  # noqa: B018 - reads the body
+        return response
+
+    def is_simple(self, request: Any) -> bool:
+        return type(request.body) in _IN_MEMORY
 
     def body(self, request: Any) -> bytes | None:
         body = request.body or b""
@@ -40,18 +47,19 @@ class RetryAdapter(HTTPAdapter):
         self._connect()
 
     def _connect(self) -> None:
-        self._sender = Sender(self._policy, _Requests(self._send, Kind.FUNCTION, "requests"))
+        self._handle = cover(self._policy, _Requests(super().send, Kind.FUNCTION, "requests"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._connect()
 
-    def _send(self, request: PreparedRequest, options: tuple[Any, Any]) -> Response:
-        response = super().send(request, *options[0], **options[1])
-        if response.status_code > 400 and worth_reading(response.status_code, response.headers):
-            response.content  # noqa: B018 - reads the body
-        return response
-
-    def send(self, request: PreparedRequest, *args: Any, **kwargs: Any) -> Response:
-        quick = type(request.body) in _IN_MEMORY and (request.method in IDEMPOTENT_METHODS or active.get() is None)
-        return (self._sender.quick if quick else self._sender.careful)(request, (args, kwargs))  # type: ignore[no-any-return]
+    def send(
+        self,
+        request: PreparedRequest,
+        stream: bool = False,
+        timeout: Any = None,
+        verify: Any = True,
+        cert: Any = None,
+        proxies: Any = None,
+    ) -> Response:
+        return self._handle(request, stream, timeout, verify, cert, proxies)  # type: ignore[no-any-return]
