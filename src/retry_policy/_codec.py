@@ -22,6 +22,7 @@ from ._names import full_name, loaded_module
 
 MAX_DEPTH = 64
 MAX_BYTES = 8 * 2**20  # text and bytes count by their length, and each item of a container counts 8
+_TOO_LARGE = f"it is larger than {MAX_BYTES >> 20} MiB"
 
 _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     float: ("float", repr, float),
@@ -34,7 +35,7 @@ _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     dt.timedelta: ("timedelta", lambda v: [v.days, v.seconds, v.microseconds], lambda v: dt.timedelta(*v)),
     type(Path()): ("path", PurePath.as_posix, Path),
 }
-_WEIGHTS = {str: 1, bytes: 1, bytearray: 1, list: 8, tuple: 8, set: 8, frozenset: 8, dict: 8}
+_WEIGHTS: dict[type, int] = {str: 1, bytes: 1, bytearray: 1, list: 8, tuple: 8, set: 8, frozenset: 8, dict: 8}
 _READERS = {tag: read for tag, _, read in _SCALARS.values()}
 _TEXT = frozenset({str})
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -53,9 +54,10 @@ class Encoder:
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
-        self.room -= len(value) * _WEIGHTS[kind] if kind in _WEIGHTS else 0
-        if self.room < 0:
-            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
+        if kind in _WEIGHTS:
+            self.room -= len(value) * _WEIGHTS[kind]
+            if self.room < 0:
+                raise ValueError(_TOO_LARGE)
         if value is None or kind is str or kind is int or kind is bool or (kind is float and math.isfinite(value)):
             return value
         if depth >= MAX_DEPTH:
@@ -69,6 +71,8 @@ class Encoder:
 
     def fields(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
         self.room -= sum(map(len, values))
+        if self.room < 0:
+            raise ValueError(_TOO_LARGE)
         return {name: item if type(item) in self.atoms else self.encode(item, depth) for name, item in values.items()}
 
     def tagged(self, value: Any, kind: type, depth: int) -> tuple[str, Any]:

@@ -52,7 +52,9 @@ def clients():
     ]:
         transports = Canned(), ours(None, Canned()), httpx_retries.RetryTransport(Canned())
         yield added(
-            f"httpx, {title}", "httpx-retries", *(loop_of(getattr(each, method), request) for each in transports)
+            f"httpx, {title}",
+            "httpx-retries",
+            *(loop_of(getattr(each, method), request, awaited=title == "async") for each in transports),
         )
 
     def adapters():

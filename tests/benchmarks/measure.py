@@ -6,9 +6,9 @@ import inspect
 import time
 
 
-def loop_of(call, *args, **kwargs):
+def loop_of(call, *args, awaited=False, **kwargs):
     """A function that makes `count` calls, awaiting them if need be."""
-    if not inspect.iscoroutinefunction(call):
+    if not (awaited or inspect.iscoroutinefunction(call)):
 
         def calls(count):
             for _ in range(count):

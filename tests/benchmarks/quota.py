@@ -14,8 +14,8 @@ from tests.support.quotas import KINDS, SlidingWindow
 from tests.support.simulation import Job, paced
 
 FITTED = [(10, 5), (20, 10), (60, 60), (100, 60), (300, 60)]
-UNSEEN = [(15, 6), (45, 15), (120, 30), (200, 60), (30, 60)]  # not used in fitting the adaptive limiter
-BEYOND = [(1000, 60), (200, 10)]
+UNSEEN = [(15, 6), (45, 15), (90, 30), (200, 60), (30, 60)]  # not used in fitting the adaptive limiter
+FAST = [(1000, 60), (200, 10)]
 
 
 def with_tenacity(send, loop):
@@ -52,8 +52,8 @@ CLIENTS = {
 }
 
 
-def jobs(limits, change=1):
-    cases = itertools.product(KINDS, limits, (8, 20, 50), (True, False))
+def jobs(limits, change=1, workers=(8, 20, 50)):
+    cases = itertools.product(KINDS, limits, workers, (True, False))
     return [Job(kind, *limit, *rest, change, seed=seed) for seed, (kind, limit, *rest) in enumerate(cases)]
 
 
@@ -84,7 +84,10 @@ def main():
     groups = [(client, "steady", jobs(FITTED)) for client in CLIENTS]
     groups += [(client, "other limits", jobs(UNSEEN)) for client in (known, adaptive)]
     groups += [(adaptive, "halves", jobs(FITTED + UNSEEN, 0.5)), (adaptive, "doubles", jobs(FITTED + UNSEEN, 2))]
-    groups += [(adaptive, "1,000 a minute and more", jobs(BEYOND))]
+    groups += [
+        (adaptive, "1,000 a minute and more", jobs(FAST)),
+        (adaptive, "1 or 2 workers", jobs(FITTED, workers=(1, 2))),
+    ]
     print("| Client | Limit | Cases | Most 429s | Most rows lost | Time, median | Time, worst |\n" + "|---" * 7 + "|")
     with multiprocessing.Pool() as pool:
         for client, title, cases in groups:

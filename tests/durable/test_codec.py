@@ -121,8 +121,8 @@ def test_what_is_refused():
             round_trip(value)
     for value, limit in (
         (nested(65), "64 deep"),
-        ("x" * 2**23, "8 MiB"),
-        ({"k" * 2**23: 1}, "8 MiB"),
+        ("x" * 2**24, "8 MiB"),
+        ({"k" * 2**24: 1}, "8 MiB"),
         (doubling, "8 MiB"),
     ):
         with pytest.raises(ValueError, match=limit):

@@ -198,7 +198,7 @@ def test_an_argument_that_cannot_be_stored_is_refused_before_the_attempt(store):
     with pytest.raises(TypeError, match=r"can't store the argument 'client'.*omit="):
         shop.send(1, client=object())
     with pytest.raises(ValueError, match="8 MiB"):
-        shop.send(b"x" * 2**23)
+        shop.send(b"x" * 2**24)
     assert (shop.seen, shop.states()) == ([], [])
 
 

@@ -14,6 +14,8 @@ from .verdict import Verdict
 
 
 class Preset(enum.Enum):
+    """Rules that come with the package."""
+
     TRANSIENT = enum.auto()
 
     def __repr__(self) -> str:

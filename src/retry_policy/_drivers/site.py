@@ -35,14 +35,19 @@ class Site:
             plan.pending._check(self.target)
 
     def bind(self, plan: Plan) -> None:
+        self._follow(plan, self.target.declares(FILES) or has_stream(self.target.fn))
         if plan.guards or plan.durable:
             foresee(self.target)
-        self.plan = plan
-        self.gate = plan.gate
-        self.max_time = None if plan.max_time == math.inf else plan.max_time
-        self.careful = plan.careful or self.target.declares(FILES) or has_stream(self.target.fn)
         if plan.pending is not None:
             plan.pending._register(self.target, self.resend, plan.clock)
+
+    def _follow(self, plan: Plan, careful: bool) -> None:
+        """Copy out what the fast path reads."""
+        self.plan = plan
+        self.careful = careful or plan.careful
+        self.gate = plan.gate
+        self.max_time = None if plan.max_time == math.inf else plan.max_time
+        self.extras = bool(self.gate or self.max_time)
 
     def start(self, args: Args, kwargs: Kwargs, scope: Scope | None = None) -> Run:
         return Run(self.plan, self.target, args, kwargs, self.mode, scope)
@@ -79,10 +84,7 @@ class AnySite(Site):
         pass
 
     def bind(self, plan: Plan) -> None:
-        self.plan = plan
-        self.gate = plan.gate
-        self.max_time = None if plan.max_time == math.inf else plan.max_time
-        self.careful = plan.careful or (self.mode is BLOCKING and bool(plan.async_options))
+        self._follow(plan, self.mode is BLOCKING and bool(plan.async_options))
 
     def start(self, args: Args, kwargs: Kwargs, scope: Scope | None = None) -> Run:
         if not (args and callable(args[0])):
@@ -120,15 +122,16 @@ def wrap_function(site: Site) -> Callable[..., Any]:
             if type(value) not in inert and has_stream(value):
                 return dispatch(site.start(args, kwargs))
         started = monotonic()
-        gate, ticket, scope = site.gate, None, None
-        if gate is not None and (site.target.defers or (ticket := gate.enter(started)) is None):
-            return dispatch(site.start(args, kwargs))
-        if ambient.tracking or site.max_time:
-            scope = Scope()
-            scope.parent, scope.live = active.get(), True
-            if site.max_time:
-                scope.deadline = started + site.max_time
-            token = active.set(scope)
+        ticket = scope = None
+        if site.extras or ambient.tracking:
+            if (gate := site.gate) is not None and (site.target.defers or (ticket := gate.enter(started)) is None):
+                return dispatch(site.start(args, kwargs))
+            if site.max_time or ambient.tracking:
+                scope = Scope()
+                scope.parent, scope.live = active.get(), True
+                if site.max_time:
+                    scope.deadline = started + site.max_time
+                token = active.set(scope)
         try:
             value = fn(*args, **kwargs) if kwargs else fn(*args)
         except BaseException as error:
@@ -143,8 +146,8 @@ def wrap_function(site: Site) -> Callable[..., Any]:
             except Exception:
                 fine = False
             if fine or _is_success(value):
-                if gate is not None:
-                    gate.succeeded(ticket, started)
+                if ticket is not None:
+                    gate.succeeded(ticket, started)  # type: ignore[union-attr]
                 if scope is not None:
                     scope.parent, scope.live = None, False
                 return value
@@ -168,15 +171,16 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
             if type(value) not in inert and has_stream(value):
                 return await drive_async(site.start(args, kwargs))
         started = monotonic()
-        gate, ticket, scope = site.gate, None, None
-        if gate is not None and (ticket := gate.enter(started)) is None:
-            return await drive_async(site.start(args, kwargs))
-        if ambient.tracking or site.max_time:
-            scope = Scope()
-            scope.parent, scope.live = active.get(), True
-            if site.max_time:
-                scope.deadline = started + site.max_time
-            token = active.set(scope)
+        ticket = scope = None
+        if site.extras or ambient.tracking:
+            if (gate := site.gate) is not None and (ticket := gate.enter(started)) is None:
+                return await drive_async(site.start(args, kwargs))
+            if site.max_time or ambient.tracking:
+                scope = Scope()
+                scope.parent, scope.live = active.get(), True
+                if site.max_time:
+                    scope.deadline = started + site.max_time
+                token = active.set(scope)
         try:
             value = fn(*args, **kwargs) if kwargs else fn(*args)
             if type(value) is CoroutineType or inspect.isawaitable(value):
@@ -191,8 +195,8 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
             except Exception:
                 fine = False
             if fine or (status_of(value) or 0) < 400:
-                if gate is not None:
-                    gate.succeeded(ticket, started)
+                if ticket is not None:
+                    gate.succeeded(ticket, started)  # type: ignore[union-attr]
                 if scope is not None:
                     scope.parent, scope.live = None, False
                 return value

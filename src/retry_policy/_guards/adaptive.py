@@ -13,19 +13,20 @@ from typing import NamedTuple
 from .cell import LONG_AGO, State
 from .pace import EARLY, MAX_SLACK, Throttle
 
-_FIRST_RATE, _FIRST_CLIMB = 4.5, 0.02  # a second, and its gain from each success until the first throttle
+_FIRST_RATE, _FIRST_CLIMB = 4.7, 0.037  # a second, and its gain from each success until the first throttle
 _SLOWEST, _FASTEST = 1 / 600, 1e6
 
-_MEMORY = 0.4  # the weight of earlier cycles in the estimate
-_OPTIMISM = 1.08  # cycles include time lost to rounded hints
-_DUTY = 0.89  # a short stall means that the limit is just below the rate that met it
-_BACK_OFF = 0.92  # a new cycle starts at least this much slower than the last one ended
+_MEMORY = 0.34  # the weight of earlier cycles in the estimate
+_OPTIMISM = 1.09  # cycles include time lost to rounded hints
+_DUTY = 0.91  # a short stall means that the limit is just below the rate that met it
+_BACK_OFF = 0.9  # a new cycle starts at least this much slower than the last one ended
 
-_CLIMB = 0.02  # gained in the first span of a cycle, both linearly and cubically
-_SPAN, _SPAN_MEMORY = 50, 0.75  # in successes
-_SPAN_PER_THROTTLE, _SPAN_PER_STALLED = 10, 0.3  # the more a stall costs, the rarer it is made
+_CLIMB, _STEEP_CLIMB = 0.035, 0.018  # gained in a cycle's first span, linearly and cubically
+_SPAN, _SPAN_MEMORY = 62, 0.56  # in successes
+# The more a stall costs, the rarer it is made. Up to a second of it may be mere rounding, and is a pure loss.
+_SPAN_PER_THROTTLE, _SPAN_PER_LOST_PERMIT = 6.5, 12
 
-_PAUSE_PERMITS, _PAUSE_OF_STALL, _PAUSE_OF_CYCLE, _LONGEST_PAUSE = 2.2, 0.6, 0.18, 60.0  # when there is no hint
+_PAUSE_PERMITS, _PAUSE_OF_STALL, _PAUSE_OF_CYCLE, _LONGEST_PAUSE = 2.3, 0.55, 0.145, 60.0  # when there is no hint
 
 
 class _State(NamedTuple):
@@ -93,7 +94,7 @@ class Adaptive:
 def _curve(s: _State, accepted: int) -> float:
     if not s.base:
         return _FIRST_RATE + _FIRST_CLIMB * accepted
-    return 1 + _CLIMB * (accepted / s.span + (accepted / s.span) ** 3)
+    return 1 + _CLIMB * accepted / s.span + _STEEP_CLIMB * (accepted / s.span) ** 3
 
 
 def _next_cycle(s: _State, stall: float, end: float) -> _State:
@@ -102,5 +103,6 @@ def _next_cycle(s: _State, stall: float, end: float) -> _State:
     time = s.past_time * _MEMORY + length
     estimate = max(_OPTIMISM * accepted / time, _DUTY * s.rate * (stall - s.start) / length)
     base = max(min(estimate, _BACK_OFF * s.rate), _SLOWEST)
-    span = max(_SPAN, s.span * _SPAN_MEMORY, _SPAN_PER_THROTTLE * s.throttles, _SPAN_PER_STALLED * (end - stall) * base)
+    lost = min(end - stall, 1) * base
+    span = max(_SPAN, s.span * _SPAN_MEMORY, _SPAN_PER_THROTTLE * s.throttles, _SPAN_PER_LOST_PERMIT * lost)
     return _State(max(s.due, end + 1 / base), s.resume, base, base, span, end, 0, 0, None, s.cut, accepted, time)

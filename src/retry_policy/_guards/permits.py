@@ -1,7 +1,7 @@
 """One call's dealings with its policy's guards."""
 
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._ambient import ambient
 from .._classify.verdict import Verdict
@@ -170,7 +170,7 @@ class Gate:
                 cell.state, _ = budget._earn(cell.state, now)
         return ticket
 
-    def succeeded(self, ticket: Any, now: float) -> None:
+    def succeeded(self, ticket: int, now: float) -> None:
         if (breaker := self.breaker) is not None:
             cell = breaker._cells.real
             with cell.lock:

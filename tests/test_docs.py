@@ -1,0 +1,49 @@
+"""The manual's examples run."""
+
+import inspect
+import re
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "docs" / "examples"
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if BLOCK.search(page.read_text())]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page(page, server, fake_clock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    for block in BLOCK.findall(page.read_text()):
+        exec(compile(block.replace("https://api.example.com", server.url("503,200")), page.name, "exec"), vars(module))
+    for test in [value for name, value in vars(module).items() if name.startswith("test_")]:
+        fake_clock.sleeps.clear()
+        test(*[fake_clock for _ in inspect.signature(test).parameters])
+
+
+def output_of(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("example", "lines"),
+    [
+        ("orders.py", ["9 orders, 18 attempts, 2 refused: 7 booked, 0 doubled, 0 lost", "(Retry-After) > ok"]),
+        ("bulk.py", ["failed: [(['row-13'], 400)]", "2059 booked, 0 doubled, 0 lost"]),
+        ("outage.py", ["ALERT", "A-2 parked", "4 booked, 0 doubled, 0 lost"]),
+    ],
+)
+def test_a_program(example, lines):
+    output = output_of(example)
+    assert [line for line in lines if line not in output] == []
+
+
+def test_the_example_library():
+    assert "2 passed" in output_of("-m", "pytest", "library", "--import-mode=prepend", "-p", "no:cacheprovider")

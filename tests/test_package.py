@@ -1,0 +1,149 @@
+"""The public names, the layers, the types, and the installed package."""
+
+import ast
+import importlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "retry_policy"
+
+PUBLIC = {
+    "": "Applied Attempt BreakerChange Call CallParked CircuitBreaker CircuitOpenError Clock ConcurrencyLimit Failure "
+    "Ledger LedgerError LimitError Outcome PendingCall PendingQueue RateLimiter RetryBudget RetryPolicy "
+    "RetryPolicyError StoreError TRANSIENT TryAgain add_listener configure current_key exponential failure_of fixed "
+    "key_from_args parse_retry_after policy_from random_key retry_policy time_left",
+    ".stores": "MemoryStore RedisStore SQLiteStore",
+    ".testing": "FakeClock FakeResponse no_retries",
+    ".integrations.aiohttp": "retry_middleware",
+    ".integrations.httpx": "AsyncRetryTransport RetryTransport",
+    ".integrations.httpx2": "AsyncRetryTransport RetryTransport",
+    ".integrations.opentelemetry": "instrument",
+    ".integrations.requests": "RetryAdapter",
+}
+METHODS = {
+    "RetryPolicy": "acall amap call map replace",
+    "RateLimiter": "adaptive",
+    "CircuitBreaker": "reset state trip",
+    "PendingQueue": "areplay drop list replay requeue",
+    "Ledger": "forget",
+}
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_public_names(module):
+    module, names = importlib.import_module("retry_policy" + module), PUBLIC[module].split()
+    assert sorted(module.__all__) == names
+    assert all(getattr(module, name).__doc__ for name in names)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_public_methods(name):
+    members = dir(getattr(importlib.import_module("retry_policy"), name))
+    assert [member for member in members if not member.startswith("_")] == METHODS[name].split()
+
+
+def imports():
+    """Each module, and the modules of the package that it imports."""
+    for path in SOURCE.rglob("*.py"):
+        parts, found = path.relative_to(SOURCE).with_suffix("").parts, set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = parts[: len(parts) - node.level]
+                found |= {(*base, *node.module.split("."))} if node.module else {(*base, n.name) for n in node.names}
+        yield parts, found
+
+
+def test_imports_point_one_way():
+    import graphlib
+
+    layers = "_classify _durable _guards _options _overrides _engine _drivers _policy stores testing integrations _cli"
+    rank = {name: index for index, name in enumerate([*layers.split(), "__init__", "__main__"], 1)}
+    graph = dict(imports())
+    assert [(a, b) for a, found in graph.items() for b in found if rank.get(b[0], 0) > rank.get(a[0], 0)] == []
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+TYPED = """
+from collections.abc import Iterator
+from typing import assert_type
+from retry_policy import RetryPolicy, fixed, policy_from, retry_policy
+
+POLICY = retry_policy(max_tries=3, backoff=fixed(1), retry_on=[OSError, 503, "5xx"])
+
+@retry_policy
+def bare(a: int, *, b: str = "") -> bytes:
+    return b""
+
+@POLICY
+async def later(a: int) -> str:
+    return ""
+
+class Client:
+    retry = POLICY
+
+    @policy_from("retry")
+    def pages(self, a: int) -> Iterator[int]:
+        yield a
+
+    @retry_policy(max_time=5)
+    @classmethod
+    def make(cls, a: int) -> float:
+        return 0.0
+
+async def main() -> None:
+    assert_type(POLICY.replace(max_tries=1), RetryPolicy)
+    assert_type(bare(1, b="x"), bytes)
+    assert_type(await later(1), str)
+    assert_type(Client().pages(1), Iterator[int])
+    assert_type(Client.make(1), float)
+    assert_type(POLICY.call(bare, 1), bytes)
+    assert_type(await POLICY.acall(later, 1), str)
+    assert_type(next(POLICY.map(bare, [1])).value, bytes | None)
+    async for attempt in POLICY:
+        with attempt:
+            assert_type(attempt.number, int)
+    bare("1")  # wrong
+    await later(b=1, a=1)  # wrong
+    Client().pages("1")  # wrong
+    POLICY.call(bare, "1")  # wrong
+    await POLICY.acall(later, "1")  # wrong
+    retry_policy(max_tries="3")  # wrong
+    POLICY.replace(max_trys=3)  # wrong
+"""
+
+
+@pytest.mark.parametrize(
+    "checker", [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]], ids=lambda c: c[0]
+)
+def test_types_are_kept_and_wrong_arguments_are_flagged(checker, tmp_path):
+    pytest.importorskip(checker[0])
+    (tmp_path / "user.py").write_text(TYPED)
+    output = subprocess.run(
+        [sys.executable, "-m", *checker, "user.py"], cwd=tmp_path, capture_output=True, text=True
+    ).stdout
+    flagged = {int(line) for line in re.findall(r"user\.py:(\d+)(?::\d+ -|:) error", output)}
+    assert flagged == {number for number, line in enumerate(TYPED.split("\n"), 1) if line.endswith("# wrong")}, output
+
+
+def test_importing_and_retrying_load_nothing_heavy():
+    program = """
+import json, sys
+before = set(sys.modules)
+import retry_policy, retry_policy.testing
+errors = [TimeoutError()]
+@retry_policy.retry_policy(backoff=retry_policy.fixed(0))
+def work():
+    if errors:
+        raise errors.pop()
+work()
+print(json.dumps([name.partition(".")[0] for name in set(sys.modules) - before]))
+"""
+    loaded = set(json.loads(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout))
+    assert loaded - sys.stdlib_module_names <= {"retry_policy", "typing_extensions"}
+    assert not loaded & {"asyncio", "sqlite3", "ssl", "email", "concurrent", "http"}
