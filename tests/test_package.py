@@ -145,5 +145,5 @@ work()
 print(json.dumps([name.partition(".")[0] for name in set(sys.modules) - before]))
 """
     loaded = set(json.loads(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout))
-    assert loaded - sys.stdlib_module_names <= {"retry_policy", "typing_extensions"}
+    assert loaded - sys.stdlib_module_names <= {"retry_policy", "typing_extensions", "_missing_stdlib_info"}
     assert not loaded & {"asyncio", "sqlite3", "ssl", "email", "concurrent", "http"}

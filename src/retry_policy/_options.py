@@ -1,6 +1,5 @@
 """A policy's options: their types, defaults and checks."""
 
-import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
@@ -131,6 +130,8 @@ class Plan:
         values = dict(_CHECKED_DEFAULTS)
         for option, value in options.items():
             if option not in _TABLE:
+                import difflib
+
                 hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(option, _TABLE, 1))
                 raise TypeError(f"unknown option {option!r}{hint}")
             values[option] = None if value is None and option not in _REQUIRED else _TABLE[option][1](option, value)

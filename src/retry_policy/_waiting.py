@@ -121,7 +121,7 @@ class Blocking:
     async def sleep(self, clock: Clock, seconds: float) -> None:
         clock.sleep(seconds)
 
-    async def offload(self, submit: Submit, job: Callable[[], T]) -> T:
+    async def offload(self, submit: Submit, job: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
         return job()
 
     def detach(self, submit: Submit, job: Callable[[], object]) -> None:
@@ -145,12 +145,17 @@ class Awaiting:
         await clock.asleep(0.0)
         await REAL.asleep(0)  # whatever the clock did, other tasks get a turn
 
-    async def offload(self, submit: Submit, job: Callable[[], T]) -> T:
-        """Run blocking work in a thread, so that the loop goes on."""
+    async def offload(self, submit: Submit, job: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+        """Run blocking work in a thread, so that the loop goes on. If the task is cancelled, `undo` gets the result."""
         done = TaskSignal()
         future = submit(job)
         future.add_done_callback(lambda _: done.set())
-        await done.wait()
+        try:
+            await done.wait()
+        except BaseException:
+            if undo:
+                future.add_done_callback(lambda work: work.exception() or submit(lambda: undo(work.result())))
+            raise
         try:
             return future.result()  # type: ignore[no-any-return]
         finally:

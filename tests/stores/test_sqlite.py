@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from retry_policy import CircuitBreaker, PendingQueue, RateLimiter, StoreError, retry_policy
+from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, RetryPolicyError, StoreError, retry_policy
 from retry_policy._guards import cell
 from retry_policy._store import Row, Space
 from retry_policy.stores import SQLiteStore
@@ -144,3 +144,24 @@ def test_expired_rows_are_cleared_out(tmp_path):
         for _ in range(3000):
             store.update(Space("s"), os.urandom(8).hex(), lambda value, now: (Row("x", ttl=1e-6), None))
         assert store._connections[False].execute("SELECT count(*) FROM rows").fetchone()[0] < 300
+
+
+def test_a_task_cancelled_on_its_way_to_the_store_leaves_nothing_held(tmp_path, fake_clock):
+    async def cancel(work):
+        with locked(store.address):
+            task = asyncio.ensure_future(work)
+            await asyncio.sleep(0.01)
+            task.cancel()
+            await asyncio.wait([task])
+
+    def works(policy):
+        with contextlib.suppress(RetryPolicyError):
+            return policy.call(int) == 0
+
+    with SQLiteStore(tmp_path / "store.db", timeout=100) as store:
+        breaker = CircuitBreaker(name="api", store=store)
+        breaker.trip(), fake_clock.advance(30)
+        once = {"ledger": Ledger(store), "idempotency_key": lambda call: "k"}
+        for policy in (retry_policy(breaker=breaker), retry_policy(**once)):
+            asyncio.run(cancel(policy.acall(int)))
+            assert any(works(policy) for _ in range(100_000))

@@ -82,11 +82,8 @@ class Replay:
             return
 
         submit = self.book.store._submit
-        try:
-            move = await mode.offload(submit, lambda: lease.take("claim"))
-        except BaseException:
-            mode.detach(submit, lambda: lease.end("park", busy=False, replays=seen.record.get("replays", 0)))
-            raise
+        uncounted = {"busy": False, "replays": seen.record.get("replays", 0)}
+        move = await mode.offload(submit, lambda: lease.take("claim"), lambda _: lease.end("park", **uncounted))
         if move is None or not (move.moved or move.state == "damaged"):
             return  # another worker was quicker
         if move.moved and lease.record["replays"] > self.max_replays:  # its senders keep dying

@@ -9,7 +9,7 @@ from .._clock import Clock
 from .._errors import CircuitOpenError
 from .._events import BreakerChange, BreakerState
 from .._store import Store
-from .._waiting import Mode
+from .._waiting import BLOCKING, Mode
 from . import circuit
 from .cell import Cell, PerClock, State, Step, T, identity
 
@@ -73,7 +73,12 @@ class CircuitBreaker:
         return int(self._announce(*self._cells.get(self._clock or ambient.clock).apply(_watched, step)))
 
     async def _admit(self, mode: Mode, clock: Clock, held: int) -> int:
-        ticket, wait = self._announce(*await self._cells.get(clock).run(mode, _watched, self._rule.admit, held))
+        def undo(change: Any) -> None:
+            self._give_back(BLOCKING, clock, change[0][0])
+
+        ticket, wait = self._announce(
+            *await self._cells.get(clock).run(mode, _watched, self._rule.admit, held, undo=undo)
+        )
         if ticket == circuit.REFUSED:
             raise self._refusal(wait)
         return int(ticket)

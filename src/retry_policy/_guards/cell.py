@@ -70,10 +70,10 @@ class Cell:
             self.state, result = step(self.state, now, *args)
         return result
 
-    async def run(self, mode: Mode, step: Step[T], *args: Any) -> T:
+    async def run(self, mode: Mode, step: Step[T], *args: Any, undo: Callable[[T], object] | None = None) -> T:
         if self.shared is None:
             return self.local(step, *args)
-        return await mode.offload(self.shared.store._submit, functools.partial(self.apply, step, *args))
+        return await mode.offload(self.shared.store._submit, functools.partial(self.apply, step, *args), undo)
 
     def apply(self, step: Step[T], *args: Any) -> T:
         """Take the step in the store if there is one. Blocks."""

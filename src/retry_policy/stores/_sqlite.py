@@ -39,6 +39,7 @@ class SQLiteStore(Store):
         self._timeout = _validate.period("timeout", timeout)
         self._lock = threading.RLock()
         self._connections: dict[bool, sqlite3.Connection] = {}
+        weakref.finalize(self, _close, self._connections).atexit = False
         self._writes = 0
         self._swept_to = ("", "")
         with _fork_lock:
@@ -87,8 +88,7 @@ class SQLiteStore(Store):
 
     def close(self) -> None:
         with self._lock:
-            while self._connections:
-                self._connections.popitem()[1].close()
+            _close(self._connections)
 
     def _run(self, space: Space, work: Callable[[sqlite3.Connection], T]) -> T:
         give_up, pause = time.monotonic() + self._timeout, 0.0001
@@ -141,6 +141,11 @@ class SQLiteStore(Store):
             raise StoreError(f"{self!r} is another program's database, not a retry-policy store")
         self._check_format(version)
         return bool(application)
+
+
+def _close(connections: dict[bool, sqlite3.Connection]) -> None:
+    while connections:
+        connections.popitem()[1].close()
 
 
 # SQLite's locks are not inherited, but its record of them is, so no connection may be open across a fork.

@@ -103,7 +103,8 @@ class FakeClock(VirtualClock):
                 asleep.clear()
             signal.set()
 
-        self._sleepers[loop.key] += 1
+        with self._lock:
+            self._sleepers[loop.key] += 1
         try:
             with self._sleeping(seconds, wake) as timer:
                 if timer.fire and loop.key not in self._pumps:
