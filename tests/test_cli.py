@@ -119,3 +119,9 @@ def test_mistakes(ids, cli, tmp_path, server):
     assert "--every must be" in cli("replay", "--import", "json", "--every", "0", status=1)
     address = server.refused.split("/")[2]
     assert "hunter2" not in cli("list", store=f"redis://:hunter2@{address}", status=1)
+
+
+def test_a_misplaced_url_is_not_echoed(capsys):
+    with pytest.raises(SystemExit):
+        main(["pending", "list", "--store", "orders.db", "redis://:hunter2@host"])
+    assert "unrecognized arguments: redis://...\n" in capsys.readouterr().err

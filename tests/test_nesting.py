@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
+import httpx
 import pytest
 import requests
 
@@ -76,7 +79,7 @@ def test_even_if_it_ran_in_another_task():
 
 
 def test_a_call_with_other_arguments_gets_another_key():
-    for arguments in ([1, 2], [object(), object()]):
+    for arguments in ([1, 2], [range(1), range(2)], [object(), range(2)]):
         shop = Shop(a=1)
         OUTER.call(lambda shop=shop, arguments=arguments: shop.charge("a", arguments.pop()))
         assert shop.keys("a") == 2
@@ -124,7 +127,7 @@ def test_a_key_that_cannot_be_remembered_stops_the_outer_policy():
     """A plain thread does not inherit the outer call's context."""
     shop = Shop(a=1)
     with ThreadPoolExecutor(1) as pool:
-        error = caught(OUTER.call, lambda: pool.submit(shop.charge, "a").result())
+        error = caught(OUTER.call, lambda: pool.submit(contextvars.Context().run, shop.charge, "a").result())
     assert (failure_of(error).reason, len(shop.seen)) == ("unsafe", 1)
 
 
@@ -255,3 +258,57 @@ def test_a_deadline_on_the_fast_path():
     assert 0 < retry_policy(max_time=600).call(time_left) <= 600
     inner = retry_policy(backoff=fixed(700))
     assert failure_of(caught(retry_policy(max_time=600, max_tries=1).call, inner.call, Script(TimeoutError)))
+
+
+def test_a_client_that_is_built_again_in_each_attempt_does_not_change_the_key():
+    shop = Shop(a=2)
+    OUTER.call(lambda: shop.charge("a", requests.Session()))
+    assert (len(shop.seen), shop.keys("a")) == (3, 1)
+
+
+@pytest.mark.parametrize("outer", [OUTER, OUTER.replace(idempotency_key=random_key)])
+@pytest.mark.parametrize(("error", "calls"), [(TimeoutError, 1), (ConnectionRefusedError, 3)])
+@pytest.mark.parametrize(
+    "way", [lambda policy, fn, order: policy.call(fn, order), lambda policy, fn, order: policy.call(lambda: fn(order))]
+)
+def test_any_other_object_that_is_built_again_stops_rather_than_doubles(outer, error, calls, way):
+    script, inner = Script(error), ONCE.replace(idempotency_key=random_key)
+    raised = caught(outer.call, lambda: way(inner, script, object()))
+    assert (script.calls, "key_from_args" in str(raised)) == (calls, calls == 1)
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "calls"),
+    [({}, {}, 3), ({"idempotent": False}, {}, 1), ({"idempotent": False}, {"idempotent": True}, 3)],
+)
+def test_unsafe_work_that_succeeded_is_not_repeated_unless_the_outer_policy_vouches(inner, outer, calls):
+    pay = OUTER.replace(**inner)(script := Script("paid"))
+    caught(OUTER.replace(**outer).call, lambda: pay() and Script(TimeoutError)())
+    assert script.calls == calls
+
+
+def test_unsafe_work_that_was_turned_away_may_be_repeated():
+    pay = ONCE.replace(idempotent=False)(Script(ConnectionRefusedError, "paid"))
+    assert OUTER.call(pay) == "paid"
+
+
+def test_unsafe_work_in_a_sibling_task_stops_the_outer_policy(run):
+    pay, calls = OUTER.replace(idempotent=False), []
+
+    @OUTER
+    async def job():
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(pay.acall, lambda: calls.append(1) or anyio.sleep_forever())
+            await anyio.wait_all_tasks_blocked()
+            raise ConnectionResetError
+
+    assert (failure_of(caught(run, job)).reason, calls) == ("unsafe", [1])
+
+
+def test_an_unkeyed_post_in_a_child_task_that_times_out_is_not_repeated(server):
+    @OUTER.replace(attempt_timeout=1)
+    async def job(url):
+        async with httpx.AsyncClient() as client, asyncio.TaskGroup() as tasks:
+            tasks.create_task(OUTER.acall(client.post, url))
+
+    assert failure_of(caught(asyncio.run, job(server.url("stall,200")))).reason == "unsafe"

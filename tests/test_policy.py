@@ -57,7 +57,7 @@ async def later(*args): ...
         "on_attempt": [1],
         "on_give_up": [[print]],
         "labels": [{"a": 1}],
-        "fallback": [0],
+        "fallback": [0, lambda: 0],
         "clock": [object(), FakeClock],
         "name": ["", " ", 3],
         "attempt_timeout": [0, "1"],

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import io
 import itertools
@@ -152,3 +153,18 @@ def test_a_streams_own_method_is_not_an_upload():
             return self.script()
 
     assert Socket().fetch() == "ok"
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("wb", b"head-{}"), ("w+b", b"head-{}"), ("ab", b"head-cut off")])
+def test_a_download_leaves_nothing_of_a_failed_attempt_or_is_not_retried(mode, expected, tmp_path):
+    chunks, script = [b"{}", b"cut off"], Script(TimeoutError, "ok")
+    with open(tmp_path / "download", mode) as file, contextlib.suppress(TimeoutError):
+        file.write(b"head-")
+        POLICY.call(lambda out: out.write(chunks.pop()) and script(), file)
+    assert (tmp_path / "download").read_bytes() == expected
+
+
+def test_a_file_that_is_closed_during_the_wait(fake_clock):
+    fake_clock.sleep = lambda seconds: file.close()
+    error = caught(POLICY.call, Script(TimeoutError, "ok"), file := io.BytesIO(b"x"))
+    assert (type(error), failure_of(error).reason) == (TimeoutError, "spent_argument")

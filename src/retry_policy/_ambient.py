@@ -23,7 +23,8 @@ class Ambient:
         self._lock = threading.RLock()
         self._layers: dict[object, dict[str, Any]] = {}
         self._random = Random()
-        # Set once any policy makes random keys. From then on every call keeps a scope, to remember inner calls' keys.
+        # Set once any policy has random keys or unsafe work. From then on every call keeps a scope, for inner calls
+        # in any task to report to.
         self.tracking = False
         self._total()
 

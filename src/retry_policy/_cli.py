@@ -5,11 +5,12 @@ import dataclasses
 import importlib
 import json
 import os
+import re
 import sys
 import time
 from collections import Counter
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _validate
 from ._durable.queue import PendingQueue, queues
@@ -20,8 +21,13 @@ from ._store import Store
 from .stores import RedisStore, SQLiteStore
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(re.sub(r"://[^\s']*", "://...", message)))  # a misplaced URL may hold a password
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m retry_policy", description="Look after pending calls.")
+    parser = _Parser(prog="python -m retry_policy", description="Look after pending calls.")
     pending = parser.add_subparsers(required=True).add_parser("pending", help="calls that have not succeeded yet")
     commands = pending.add_subparsers(dest="command", required=True)
     for name, text in {

@@ -46,6 +46,14 @@ dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=
 _sorted_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False, sort_keys=True).encode
 
 
+class Changed(LookupError):
+    """A stored value no longer fits its class."""
+
+    def __init__(self, name: str, how: str) -> None:
+        super().__init__(f"the class {name} {how}")
+        self.module = name.partition(":")[0]
+
+
 class Encoder:
     """Encodes values so that they come back equal and of the same type."""
 
@@ -76,7 +84,7 @@ class Encoder:
         return {name: item if type(item) in self.atoms else self.encode(item, depth) for name, item in values.items()}
 
     def tagged(self, value: Any, kind: type, depth: int) -> tuple[str, Any]:
-        if kind in _SCALARS:
+        if kind in _SCALARS and not (kind is dt.time and value.tzinfo and value.utcoffset() is None):
             tag, write, _ = _SCALARS[kind]
             return tag, write(value)
         if kind is dt.datetime:
@@ -88,21 +96,19 @@ class Encoder:
         name = full_name(kind, ":")
         if isinstance(value, enum.Enum):
             _classes[name] = kind
-            return "enum", [name, self.encode(value.value, depth)]
-        if dataclasses.is_dataclass(kind):
+            return "enum", [name, value.value if isinstance(value, enum.Flag) else value.name]
+        if dataclasses.is_dataclass(kind) and not isinstance(value, dict | list | tuple | set | str | int):
             _classes[name] = kind
-            return "dataclass", [name, self.fields(self.state(value), depth)]
+            fields = {it.name: getattr(value, it.name, it) for it in dataclasses.fields(value)}
+            return "dataclass", [name, self.fields(fields, depth), self.fields(self.extras(value, fields), depth)]
         return self.foreign(value)
 
-    def state(self, value: Any) -> dict[str, Any]:
-        return getattr(value, "__dict__", {}) | _fields(value)
+    def extras(self, value: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        """What a dataclass has worked out for itself."""
+        return {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in fields}
 
     def foreign(self, value: Any) -> tuple[str, Any]:
-        raise TypeError(f"a {type(value).__name__} has no stable form")
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        raise TypeError(f"the type {type(value).__name__} has no stable form")
 
 
 class _Canonical(Encoder):
@@ -128,8 +134,8 @@ class _Canonical(Encoder):
         tag, payload = super().tagged(value, kind, depth)
         return tag, sorted(payload, key=_sorted_dumps) if kind in (dict, set, frozenset) else payload
 
-    def state(self, value: Any) -> dict[str, Any]:
-        return _fields(value)
+    def extras(self, value: Any, fields: dict[str, Any]) -> dict[str, Any]:
+        return {}
 
     def foreign(self, value: Any) -> tuple[str, Any]:
         if self.opaque is None:
@@ -192,25 +198,30 @@ def _class(name: str, wanted: Callable[[type], bool]) -> Any:
         found = getattr(found, part, None)
     found = found or _classes.get(name)
     if not (isinstance(found, type) and wanted(found)):
-        raise LookupError(f"the class {name} is gone, or its module is not imported")
+        raise Changed(name, "is gone, or its module is not imported")
     return found
 
 
-def _enum(name: str, value: Any) -> Any:
-    return _class(name, lambda kind: issubclass(kind, enum.Enum))(decode(value))
+def _enum(name: str, member: str | int) -> Any:
+    kind = _class(name, lambda kind: issubclass(kind, enum.Enum))
+    if isinstance(member, str) and member not in kind.__members__:
+        raise Changed(name, f"has no member {member} any more")
+    return kind[member] if isinstance(member, str) else kind(member)
 
 
-def _dataclass(name: str, stored: dict[str, Any]) -> Any:
+def _dataclass(name: str, stored: dict[str, Any], extras: dict[str, Any]) -> Any:
     kind = _class(name, dataclasses.is_dataclass)
     state = decode(stored)
+    if gone := state.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise Changed(name, f"has no field {min(gone)} any more")
     for field in dataclasses.fields(kind):
         if field.name not in state and field.default_factory is not dataclasses.MISSING:
             state[field.name] = field.default_factory()
         elif state.setdefault(field.name, field.default) is dataclasses.MISSING:
-            raise LookupError(f"the class {name} has a new field, {field.name}, with no default")
+            raise Changed(name, f"has a new field, {field.name}, with no default")
     # __init__ is skipped: __post_init__ has had its say already, and might change the values again.
     value = object.__new__(kind)
-    for attribute, item in state.items():
+    for attribute, item in (state | decode(extras)).items():
         object.__setattr__(value, attribute, item)
     return value
 

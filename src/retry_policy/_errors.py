@@ -47,7 +47,13 @@ class CallParked(RetryPolicyError):
 
 
 class LedgerError(RetryPolicyError):
-    """The ledger can neither run this key nor supply its result."""
+    """The ledger can neither run this key nor supply its result.
+
+    Attributes:
+        key: The idempotency key, for `Ledger.forget`.
+    """
+
+    key: str | None = None
 
 
 class StoreError(RetryPolicyError):

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from . import _validate
 from ._ambient import ambient
-from ._backoff import exponential, fixed
+from ._backoff import Backoff, exponential, fixed
 from ._classify.rules import TRANSIENT, Classifier, Rules, RuleSet, is_collection
 from ._clock import REAL, Clock
 from ._durable.ledger import Ledger
@@ -22,6 +22,7 @@ from ._guards.concurrency import ConcurrencyLimit
 from ._guards.limiter import RateLimiter
 from ._guards.permits import Gate, Guards
 from ._keys import KeyFromArgs, key_from_args
+from ._names import full_name
 from ._target import ASYNC_KINDS, Kind
 
 
@@ -66,9 +67,13 @@ def _instance(kind: type, wanted: str = "") -> Callable[[str, object], Any]:
 
 def _made_by(*factories: object, wanted: str) -> Callable[[str, object], Any]:
     def check(option: str, value: object) -> Any:
-        if not callable(value) or any(value is factory for factory in factories):  # the brackets were forgotten
+        if any(value is factory for factory in factories):
+            raise TypeError(
+                f"{option} needs the result of calling it: write {option}={full_name(value).split('.')[-1]}(...)"
+            )
+        if not callable(value):
             raise _validate.wrong_type(option, wanted, value)
-        return _validate.plain_function(option, value)
+        return value if isinstance(value, Backoff | KeyFromArgs) else _validate.plain_function(option, value)
 
     return check
 
@@ -168,12 +173,14 @@ class Plan:
         self.careful = (
             any(values[option] is not None for option in _SEEN_ON_SUCCESS)
             or self.classifier.sees_every_result
+            or self.idempotent is False
             or (self.guards is not None and self.gate is None)
         )
         self._refusals: dict[Kind, str] = {}
         if guards.breaker and self.clock:
             guards.breaker._clock = self.clock
-        if (self.provider or self.pending is not None) and not isinstance(self.provider, KeyFromArgs):
+        keys_may_differ = (self.provider or self.pending is not None) and not isinstance(self.provider, KeyFromArgs)
+        if keys_may_differ or values["idempotent"] is False:
             ambient.tracking = True
 
     def check(self, kind: Kind) -> None:

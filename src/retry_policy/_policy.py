@@ -140,7 +140,8 @@ def policy_from(attribute: str) -> Callable[[Decoratable], Decoratable]:
     def policy_of(args: Args) -> RetryPolicy:
         policy = getattr(args[0], attribute, None) if args else None
         if not isinstance(policy, RetryPolicy):
-            raise _validate.wrong_type(f"for policy_from, the instance's {attribute!r}", "a RetryPolicy", policy)
+            found = type(policy).__name__ if args and hasattr(args[0], attribute) else "missing"
+            raise TypeError(f"for policy_from, the instance's {attribute!r} must be a RetryPolicy, not {found}")
         return policy
 
     return lambda fn: through_descriptors(fn, functools.partial(by_instance, policy_of))

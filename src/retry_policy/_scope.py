@@ -1,18 +1,14 @@
 """What a running call shares with the code and the calls inside it: its deadline, its key and their keys."""
 
 import math
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from . import _codec
 from ._clock import REAL, Clock
-
-_lock = threading.RLock()
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +18,7 @@ class Issued:
     fingerprint: str
     opaque: list[Any]  # arguments that can be compared but not hashed
     key: str
+    applied: bool = True  # unless the call is known to have had no effect
 
 
 class Scope:
@@ -33,11 +30,14 @@ class Scope:
     clock: Clock = REAL
     deadline = math.inf
     key: str | None = None
+    ledger: object = None
     key_read_at = -math.inf
     keys_requests = False  # whether HTTP requests inside take their keys from this one
     issued: dict[Issued, None] | None = None  # to inner calls, in this attempt
     spare: dict[str, deque[Issued]] | None = None  # in earlier attempts, waiting for the repeat
     derived: dict[str, int] | None = None  # the next ordinal of each fingerprint, and 0 for each key in use
+    hazards: set[object] | None = None  # inner work that is unsafe to repeat, and under way or of unknown outcome
+    did_unsafe_work = False  # inner work that is unsafe to repeat has succeeded
 
     def close(self) -> None:
         self.live, self.parent = False, None
@@ -86,69 +86,3 @@ def time_left() -> float | None:
     """Seconds left of the tightest `max_time` around the running code, or `None` if there is none."""
     left = remaining(active.get())
     return None if left == math.inf else max(left, 0.0)
-
-
-def issue(parent: Scope, identity: list[Any], provide: Callable[[], str] | None) -> Issued:
-    """Key an inner call: as before if it is a repeat, else by `provide`, or without that from the outer call's key."""
-    outer = keyed(parent)
-    opaque: list[Any] = []
-    fingerprint = _codec.digest([outer and outer.key, [_codec.canonical(part, opaque) for part in identity]])
-    entry = _repeat(parent, fingerprint, opaque) or Issued(fingerprint, opaque, provide() if provide else "")
-    with _lock:
-        if outer is not None:
-            # Derived keys repeat even in another process. Ordinals keep equal calls in one attempt apart.
-            used = outer.derived = outer.derived or {}
-            while not entry.key:
-                used[fingerprint] = ordinal = used.get(fingerprint, 0) + 1
-                if (key := _codec.digest([fingerprint, ordinal])) not in used:
-                    entry.key = key
-            used[entry.key] = 0
-        remember(parent, entry)
-    return entry
-
-
-def remember(parent: Scope, entry: Issued) -> None:
-    with _lock:
-        for scope in enclosing(parent):
-            scope.issued = scope.issued or {}
-            scope.issued[entry] = None
-
-
-def _repeat(parent: Scope, fingerprint: str, opaque: list[Any]) -> Issued | None:
-    for scope in enclosing(parent):
-        spare = (scope.spare or {}).get(fingerprint)
-        while spare and (entry := _first_equal(spare, opaque)):
-            with _lock:
-                if entry in spare:
-                    spare.remove(entry)
-                    return entry
-    return None
-
-
-def _first_equal(spare: deque[Issued], opaque: list[Any]) -> Issued | None:
-    # By index, because the user's __eq__ can't run under the lock and another thread may take an entry meanwhile.
-    for index in range(len(spare)):
-        try:
-            if (entry := spare[index]).opaque == opaque:
-                return entry
-        except Exception:
-            continue
-    return None
-
-
-def succeeded(scope: Scope, entry: Issued | None) -> None:
-    """Only a keyed outer call remembers the keys of inner calls that succeeded."""
-    if keyed(scope.parent) is None:
-        with _lock:
-            for outer in enclosing(scope.parent):
-                for done in (entry, *(scope.issued or ())):
-                    if done and outer.issued and (done is entry or scope.key):
-                        outer.issued.pop(done, None)
-
-
-def next_attempt(scope: Scope) -> None:
-    with _lock:
-        spare = scope.spare = scope.spare or {}
-        for entry in reversed(scope.issued or {}):
-            spare.setdefault(entry.fingerprint, deque()).appendleft(entry)
-        scope.issued = None

@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import operator
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
@@ -77,14 +78,22 @@ def mark(stream: Any, late: bool) -> Rewind:
             return lambda: 0 <= left == operator.length_hint(stream)
         if held := _held_file(type(stream)):
             stream = getattr(stream, held)
-        if isinstance(stream, io.IOBase) and not stream.readable() and (late or not stream.seekable()):
-            return lambda: True  # an output, such as stdout
+        output = isinstance(stream, io.IOBase) and not stream.readable()
+        if output and (late or not stream.seekable() or stream in (sys.__stdout__, sys.__stderr__)):
+            return lambda: True
         if inspect.iscoroutinefunction(stream.seek) or not getattr(stream, "seekable", lambda: True)():
             return never
         position = stream.tell()
+        size = _size(stream, position) if isinstance(stream, io.IOBase) and stream.writable() else None
     except Exception:
         return never
-    return never if late and position else functools.partial(_seek, stream, position)
+    return never if late and position else functools.partial(_seek, stream, position, size)
+
+
+def _size(stream: Any, position: int) -> int:
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(position)
+    return int(size)
 
 
 def _unstarted(generator: Any) -> bool:
@@ -96,8 +105,12 @@ def _unstarted(generator: Any) -> bool:
     return frame is not None and dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RETURN_GENERATOR"
 
 
-def _seek(stream: Any, position: int) -> bool:
+def _seek(stream: Any, position: int, size: int | None) -> bool:
     try:
+        if size is not None and stream.tell() > size:  # the attempt wrote to it, and the next may write less
+            if "a" in str(getattr(stream, "mode", "")):
+                return False  # others may have appended too
+            stream.truncate(size)
         stream.seek(position)
     except Exception:
         return False

@@ -142,11 +142,7 @@ class Target:
 
     def identity(self, args: Args, kwargs: Kwargs) -> list[Any]:
         """What is equal when an outer policy repeats this call."""
-        fn = self.fn
-        while isinstance(fn, functools.partial):
-            fn = fn.func
-        arguments = sorted(self.arguments(args, kwargs).items())
-        return [self.name, _Callee(fn), *(part for pair in arguments for part in pair)]
+        return [self.name, *(part for pair in sorted(self.arguments(args, kwargs).items()) for part in pair)]
 
     def callers_key(self, args: Args, kwargs: Kwargs) -> Any:
         key = kwargs.get(KEY_PARAMETER)
@@ -197,25 +193,4 @@ class Target:
         return option
 
     def host(self, args: Args) -> str | None:
-        return None
-
-
-class _Callee:
-    """Compares equal for the same callable, and for a lambda or closure made afresh over equal values."""
-
-    def __init__(self, fn: Any) -> None:
-        self.code = getattr(fn, "__code__", None) if type(fn) is FunctionType else fn
-        self.cells = [(cell, _contents(cell)) for cell in fn.__closure__ or ()] if type(fn) is FunctionType else []
-
-    def __eq__(self, other: Any) -> bool:
-        return bool(self.code == other.code) and all(
-            ours is theirs or [before] == [now]
-            for (ours, before), (theirs, now) in zip(self.cells, other.cells, strict=True)
-        )
-
-
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
         return None

@@ -50,8 +50,15 @@ def text(option: str, value: object) -> str:
 
 
 def function(option: str, value: object) -> Any:
+    """Every callback takes one argument. A mismatch would otherwise show only once a call has failed."""
     if not callable(value):
         raise wrong_type(option, "callable", value)
+    try:
+        inspect.signature(value, follow_wrapped=False).bind(None)
+    except ValueError:  # a built-in with no signature
+        pass
+    except TypeError:
+        raise TypeError(f"{option} is called with one argument, and must accept that") from None
     return value
 
 

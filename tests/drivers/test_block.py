@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from retry_policy import CircuitBreaker, ConcurrencyLimit, current_key, fixed, random_key, retry_policy
@@ -79,3 +81,14 @@ def test_async_hooks_and_stores_in_an_async_block(leave, run, fake_clock):
 
     run(main)
     assert told == [False, True]
+
+
+def test_leaving_after_a_failed_attempt_is_logged(caplog):
+    def mistake():
+        for attempt in retry_policy():
+            with attempt:
+                Script(TimeoutError)()
+            break
+
+    mistake(), gc.collect()
+    assert "put break or return inside the with" in caplog.text

@@ -136,7 +136,7 @@ def test_misuse_is_refused():
     for use, message in [
         (lambda: POLICY.map(asyncio.sleep, [0]), "amap"),
         (lambda: list(POLICY.map(lambda seconds: asyncio.sleep(seconds), [0])), "amap"),
-        (lambda: POLICY.amap(lambda: (yield), [0]), "generator"),
+        (lambda: POLICY.amap(lambda item: (yield), [0]), "generator"),
         (lambda: POLICY.map(abs, [0], concurrency=0), "concurrency"),
         (lambda: POLICY.map([0], abs), "fn"),
     ]:

@@ -4,6 +4,7 @@ import datetime as dt
 import enum
 import json
 import math
+import re
 import uuid
 from decimal import Decimal
 from pathlib import Path
@@ -76,6 +77,7 @@ def test_values_come_back_equal_and_of_the_same_type(value):
         dt.datetime(2027, 10, 31, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
         dt.datetime(2027, 1, 1, tzinfo=dt.timezone(dt.timedelta(hours=5))),
         math.nan,
+        re.IGNORECASE | re.DOTALL,
         {uuid.UUID(int=1)},
         frozenset({(1, 2)}),
         bytearray(b"x"),
@@ -100,12 +102,23 @@ def test_a_dataclass_is_not_built_a_second_time():
 
 def test_new_fields_take_their_defaults():
     def stored(fields, name=f"{__name__}:Line"):
-        return {"$": "dataclass", "v": [name, fields]}
+        return {"$": "dataclass", "v": [name, fields, {}]}
 
     assert _codec.decode(stored({"what": 1})) == Line(1)
-    for data in (stored({}), stored({}, "os:system"), stored({}, "subprocess:Popen"), stored({}, "antigravity:X")):
+    renamed = [stored({"what": 1, "amount": 5}), {"$": "enum", "v": [f"{__name__}:Size", "HUGE"]}]
+    for data in (
+        *renamed,
+        stored({}),
+        stored({}, "os:system"),
+        stored({}, "subprocess:Popen"),
+        stored({}, "antigravity:X"),
+    ):
         with pytest.raises(LookupError):
             _codec.decode(data)
+
+
+def test_an_enum_is_stored_by_name():
+    assert _codec.Encoder().encode(Size.BIG) == {"$": "enum", "v": [f"{__name__}:Size", "BIG"]}
 
 
 def nested(depth):
@@ -116,7 +129,14 @@ def test_what_is_refused():
     doubling = [0]
     for _ in range(50):
         doubling = [doubling, doubling]
-    for value in (object(), collections.OrderedDict(), collections.namedtuple("N", "a")(1), type("S", (str,), {})()):
+    odd = [dataclasses.make_dataclass("D", [], bases=(dict,))(), dt.time(1, tzinfo=ZoneInfo("Europe/Berlin"))]
+    for value in (
+        *odd,
+        object(),
+        collections.OrderedDict(),
+        collections.namedtuple("N", "a")(1),
+        type("S", (str,), {})(),
+    ):
         with pytest.raises(TypeError, match="no stable form"):
             round_trip(value)
     for value, limit in (

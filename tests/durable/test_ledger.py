@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from contextvars import Context
 from decimal import Decimal
 
 import pytest
@@ -92,7 +93,7 @@ def test_a_twin_whose_owner_died(store, verify, result, calls, fake_clock):
     def dies():
         if script() == "first":
             records.live.clear()
-            outcomes.append(caught(pay) if result is LedgerError else pay())
+            outcomes.append(Context().run(caught, pay) if result is LedgerError else Context().run(pay))
             raise KeyboardInterrupt
         return "again"
 
@@ -117,7 +118,7 @@ def test_concurrent_twins_wait_for_the_one_run(store, run, fake_clock):
 
 
 def test_a_twin_waits_no_longer_than_max_time(store):
-    pay = once(store, lambda: (str(caught(pay)), str(caught(Ledger(store).forget, "k"))), max_time=5)
+    pay = once(store, lambda: (str(Context().run(caught, pay)), str(caught(Ledger(store).forget, "k"))), max_time=5)
     assert pay() == ("another call with this key is still running, and max_time is up", "this key is running now")
 
 
@@ -146,6 +147,19 @@ def test_with_a_queue_a_parked_call_and_its_repeat_run_once(store):
     pay = once(store, script, pending=queue, max_tries=1)
     assert type(caught(pay)) is type(caught(pay)) is CallParked
     assert (queue.replay().sent, script.calls, queue.list()) == (2, 3, [])
+
+
+def test_requeue_vouches_to_the_ledger_too(store):
+    pay = once(store, Script(TimeoutError, "paid"), pending=(queue := PendingQueue(store)))
+    caught(pay)
+    assert caught(pay).key == "k"
+    queue.requeue(queue.list()[0].id)
+    assert (queue.replay().sent, pay()) == (1, "paid")
+
+
+def test_a_call_does_not_wait_for_itself():
+    pay = once(MemoryStore(), lambda: pay())
+    assert "inside another with the same key" in str(caught(pay))
 
 
 def test_a_refused_argument_leaves_the_key_free(store):

@@ -206,11 +206,16 @@ def test_omitted_arguments(store, caplog):
     shop = Shop(store, TimeoutError, TimeoutError, 1, queue={"omit": ["client", "token"]})
     shop.park(1, client=object(), token="hunter2"), shop.park(2, client=object())
     assert [call.arguments for call in shop.queue] == [{"order": 1}, {"order": 2}]
-    assert shop.replay() == shop.replay(Script(KeyError)) == (0, 0, 0, 2)
+    assert shop.replay() == shop.replay(Script(KeyError)) == shop.replay(Script(None)) == (0, 0, 0, 2)
     assert "give it the omitted client, token" in caplog.text
     assert (shop.replay({"client": "new"}), shop.arguments) == ((1, 0, 0, 1), (2, (), "new", {}))
     shop.replay(lambda call: {"client": call.arguments["order"], "token": "t"})
     assert shop.arguments == (1, (), 1, {"token": "t"})
+
+
+def test_a_misspelt_omit_is_pointed_out(caplog):
+    Shop(MemoryStore(), queue={"omit": ["clent", "self"]})
+    assert [message.startswith("omit names 'clent'") for message in caplog.messages] == [True]
 
 
 def test_a_method():
@@ -239,7 +244,7 @@ def test_a_method():
         ({"function": "os:system"}, "unknown_function"),
         ({"function": "no.such.module:send"}, "unknown_function"),
         ({"arguments": {}}, "signature"),
-        ({"arguments": {"order": {"$": "dataclass", "v": ["gone:Order", {}]}}}, "signature"),
+        ({"arguments": {"order": {"$": "dataclass", "v": ["gone:Order", {}, {}]}}}, "signature"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -256,9 +261,12 @@ def test_a_bad_record_is_set_aside_and_does_not_block_the_rest(store, change, re
     assert shop.states() == []
 
 
-def test_a_record_of_a_module_that_is_not_imported_is_left_for_another_worker(store):
+@pytest.mark.parametrize(
+    "change", [{"function": "this:send"}, {"arguments": {"order": {"$": "enum", "v": ["this:E", "A"]}}}]
+)
+def test_a_record_of_a_module_that_is_not_imported_is_left_for_another_worker(store, change):
     shop = Shop(store, TimeoutError)
-    shop.edit(shop.park(), {"function": "this:send"})
+    shop.edit(shop.park(), change)
     assert (shop.replay(), shop.states()) == (SKIPPED, [("parked", "max_tries")])
 
 

@@ -176,7 +176,10 @@ def test_callers_who_waited_for_a_permit_see_that_it_opened(run, fake_clock):
         await fake_clock.asleep(0.5)
         script()
 
-    assert (times(together(run, fake_clock, *[(0, lambda: policy.acall(slow))] * 2)), script.calls) == ([0.5, 1], 1)
+    assert (times(together(run, fake_clock, *[(0, lambda: policy.acall(slow))] * 4)), script.calls) == (
+        [0.5, 1, 1, 1],
+        1,
+    )
 
 
 def test_a_probe_may_wait_for_its_permit(fake_clock):

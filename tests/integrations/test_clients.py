@@ -140,6 +140,8 @@ def outcome(send, *args, **kwargs):
         (PLAIN, "POST", "again,503,200", 200, 3),
         (PLAIN.replace(idempotent=True), "POST", "drop,200", 200, 2),
         (PLAIN.replace(idempotent=False), "PUT", "500,200", 500, 1),
+        (PLAIN.replace(idempotent=False), "PUT", "drop,200", "unsafe", 1),
+        (PLAIN, "GET", "drop", "max_tries", 3),
         (KEYED, "POST", "drop,reset,200", 200, 3),
         (KEYED, "POST", "drop,inuse,200", 200, 3),
         (KEYED, "PATCH", "again,drop,200", 200, 3),
@@ -165,6 +167,27 @@ def test_a_provider_sees_the_request(client, server):
     for body in (b"a", b"a", b"b"):
         send("POST", url, body)
     assert server.times_applied(url) == 2
+
+
+@pytest.mark.parametrize(
+    "make", [lambda data: {"body": io.BytesIO(data)}, lambda data: {"files": {"f": io.BytesIO(data)}}]
+)
+def test_different_uploads_never_share_a_key(client, make, server):
+    send, url, uploads = client(PLAIN), server.url("200"), [b"BBB", b"AAA"]
+
+    @KEYED
+    def job():
+        send("POST", url, **make(uploads.pop()))
+        if uploads:
+            raise TryAgain
+
+    job()
+    hashing = client(PLAIN.replace(idempotency_key=key_from_args("method", "url", "body")))
+    for data in (b"AAA", b"BBB"):
+        with contextlib.suppress(TypeError):  # a stream can't be hashed
+            hashing("POST", url, **make(data))
+    assert server.times_applied(url) == len(server.seen(url)) >= 2
+    assert [b"AAA" in request.body for request in server.seen(url)[:2]] == [True, False]
 
 
 def test_a_key_cannot_smuggle_a_header(client, server):
@@ -258,6 +281,7 @@ def test_options_that_make_no_sense_are_refused(client):
 
 def test_other_mistakes():
     for make, message in [
+        (lambda: for_httpx.RetryTransport().handle_request(httpx2.Request("GET", "http://127.0.0.1")), "is for httpx:"),
         (lambda: RetryAdapter(max_retries=3), "max_tries"),
         (lambda: for_httpx.RetryTransport(retry_policy(attempt_timeout=1)), "attempt_timeout"),
         (lambda: for_httpx.RetryTransport(transport=httpx2.MockTransport(id)), "a sync httpx transport"),

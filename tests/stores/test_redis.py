@@ -90,7 +90,8 @@ def test_passwords_are_never_printed(needs_redis, tmp_path, caplog):
         assert [type(error) for _, error in printed] == [StoreError] * 3
         assert retry_policy(limiter=RateLimiter(5, name="api", store=printed[0][0])).call(int) == 0
     printed += [
-        caught(RedisStore, url) for url in ("redis://u:1/hunter2@h", "redis://h:hunter2", "http://:hunter2@h", 3)
+        caught(RedisStore, url)
+        for url in ("redis://u:1/hunter2@h", "redis://h:hunter2", "http://:hunter2@h", "redis://:hunter2@h?x=1", 3)
     ]
     assert "hunter2" not in repr(printed) + caplog.text
     assert "carries on" in caplog.text

@@ -155,6 +155,7 @@ PLAIN_CLIENTS = frozenset({"requests", "httpx", "aiohttp", "urllib3", "urllib", 
 SDKS = frozenset({"openai", "botocore", "azure", "google", "googleapiclient", "slack_sdk", "grpc"})
 # These make a new key for each call, so a repeat from outside is a new operation.
 FRESH_KEY_SDKS = frozenset({"stripe"})
+CLIENTS = PLAIN_CLIENTS | SDKS | FRESH_KEY_SDKS
 REDIRECT_FUNCTIONS = frozenset({"resolve_redirects", "http_error_302"})
 WRITE_METHODS = frozenset({"POST", "PATCH"})
 

@@ -11,8 +11,6 @@ from . import probe, tables
 from .responses import host_of
 from .verdict import Verdict
 
-_KNOWN = tables.PLAIN_CLIENTS | tables.SDKS | tables.FRESH_KEY_SDKS
-
 
 def _requests(frame: FrameType, verdict: Verdict) -> Iterator[tuple[Any, Any, Any]]:
     """The method, headers and URL of each request that a client's frame knows about."""
@@ -39,7 +37,7 @@ def _describe(request: Any) -> tuple[Any, Any, Any]:
 def read(chain: list[BaseException], verdict: Verdict) -> None:
     packages, requests = set(), []
     for link in chain:
-        if (package := probe.package(type(link).__module__)) in _KNOWN:
+        if (package := probe.package(type(link).__module__)) in tables.CLIENTS:
             packages.add(package)
             verdict.host = verdict.host or host_of(link)
             requests.append(_describe(probe.first(link, tables.REQUEST_PATHS)))
@@ -47,7 +45,7 @@ def read(chain: list[BaseException], verdict: Verdict) -> None:
         trace = probe.traceback_of(link)
         while trace is not None:
             frame, trace = trace.tb_frame, trace.tb_next
-            if (package := probe.package(frame.f_globals.get("__name__"))) in _KNOWN:
+            if (package := probe.package(frame.f_globals.get("__name__"))) in tables.CLIENTS:
                 packages.add(package)
                 if package in tables.PLAIN_CLIENTS and verdict.status is None:
                     requests.extend(_requests(frame, verdict))

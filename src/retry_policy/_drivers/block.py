@@ -4,8 +4,9 @@ from types import FrameType, TracebackType
 from typing import Self
 
 from .. import _loops
+from .._ambient import logger
 from .._engine.run import Run
-from .._engine.state import DONE, READY
+from .._engine.state import DONE, READY, WAITING
 from .._names import module_name
 from .._options import Plan
 from .._scope import read_key
@@ -50,8 +51,12 @@ class Block:
         return self.run.phase is not DONE
 
     def __del__(self) -> None:
-        if "run" in self.__dict__ and self.run.phase is READY:  # the loop was left with permits in hand
-            self.run.abandon(None)
+        if "run" in vars(self) and (run := self.run).phase in (READY, WAITING):
+            if run.phase is WAITING:
+                logger.error(
+                    "%s left its loop after a failed attempt: put break or return inside the with", run.target.name
+                )
+            run.abandon(None)
 
 
 class BlockAttempt:

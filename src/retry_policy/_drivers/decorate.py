@@ -36,6 +36,8 @@ def through_descriptors(thing: Any, wrap: Wrap) -> Any:
         return type(thing)(inside(thing.func))
     if isinstance(thing, functools.partialmethod):
         return type(thing)(inside(thing.func), *thing.args, **thing.keywords)
+    if isinstance(thing, functools.singledispatchmethod):
+        raise TypeError("put the policy below singledispatchmethod, on each implementation")
     if isinstance(thing, type):
         raise TypeError(
             f"a policy can't decorate the class {thing.__name__}: decorate its methods, "

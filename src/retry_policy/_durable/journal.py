@@ -50,10 +50,11 @@ class Journal:
         description = queue._describe(*call) if queue is not None and not self.replaying else None
         if ledger:
             self.entry, identity = ledger._lease(self.call, self.clock)
-            if done := await ledger._enter(self.entry, identity, mode, deadline, verifies):
+            vouched = self.record is not None and self.record.record.get("reason") == "requeued"
+            if done := await ledger._enter(self.entry, identity, mode, deadline, verifies or vouched):
                 self.entry = None
                 return Applied() if self.replaying else recorded_result(done)
-            self.doubt = self.doubt or self.entry.record["doubt"]
+            self.doubt = self.doubt or (self.entry.record["doubt"] and not vouched)
         if queue is not None and description:
             self.record = Lease(queue._book, "", self.clock)
             description["key"] = self.call.key

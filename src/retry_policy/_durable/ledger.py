@@ -15,7 +15,7 @@ from .records import Record
 _FIRST_POLL, _SLOWEST_POLL = 0.002, 0.25
 UNKNOWN = (
     "an earlier run with this key may have been applied, so it is not run again: "
-    "give the policy verify=, or check by hand and call ledger.forget(key)"
+    "give the policy verify=, or check by hand and call ledger.forget(error.key)"
 )
 
 

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from .. import _codec, _validate
-from .._ambient import ambient
+from .._ambient import ambient, logger
 from .._clock import Clock
 from .._errors import RetryPolicyError
 from .._names import full_name, printable
@@ -139,7 +139,14 @@ class PendingQueue:
             )
 
     def _register(self, target: Target, resend: Callable[[Args, Kwargs, Lease], Any], clock: Clock | None) -> None:
-        self._senders[full_name(target.fn, ":")] = Sender(target, resend)
+        if (name := full_name(target.fn, ":")) not in self._senders and self._omit:
+            import difflib
+
+            stored = target.parameters.named.difference(self._omit)
+            for unknown in set(self._omit) - target.parameters.named:
+                for near in difflib.get_close_matches(unknown, stored, 1, 0.8):
+                    logger.warning("omit names %r, but %s takes %r, which will be stored", unknown, target.name, near)
+        self._senders[name] = Sender(target, resend)
         self._clock = clock
 
     def _describe(self, target: Target, args: Args, kwargs: Kwargs) -> Record:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .. import _loops, _scope
 from .._ambient import logger
 from .._clock import Clock
+from .._codec import Changed
 from .._names import loaded_module, module_name, printable
 from .._target import Args, Kind, Kwargs, Target
 from .._waiting import Mode
@@ -143,11 +144,14 @@ class Replay:
             values, omitted = call.arguments, [str(name) for name in seen.record["omitted"]]
             if not isinstance(call.key, str):
                 raise ValueError
-        except Exception as error:
-            gone = type(error) is LookupError
-            raise _Unusable("signature" if gone else "damaged", str(error) if gone else "it can't be decoded") from None
+        except Changed as error:
+            if loaded_module(error.module) is None and _importable(error.module):
+                raise _NotHere(f"{call.function}: the module {error.module} is not imported") from None
+            raise _Unusable("signature", str(error)) from None
+        except Exception:
+            raise _Unusable("damaged", "it can't be decoded") from None
         try:
-            supplied = await mode.resolve(self.supply(call)) if omitted else {}
+            supplied = dict(await mode.resolve(self.supply(call)) or {}) if omitted else {}
         except Exception as error:
             raise _NotHere(f"{call.function}: the function given as omitted raised {type(error).__name__}") from None
         if missing := [name for name in omitted if name not in supplied]:

@@ -28,7 +28,12 @@ def judge(run: State) -> Reason | None:
 
     inner = safety.inner_endings(chain, verdict, since)
     idempotent = run.target.idempotent(run.args, plan.idempotent)
-    if report.last_unsafe.get() >= since or (inner and any(ending.unsafe for ending in inner)):
+    if (
+        run.scope.hazards
+        or (run.scope.did_unsafe_work and not idempotent)
+        or report.last_unsafe.get() >= since
+        or (inner and any(ending.unsafe for ending in inner))
+    ):
         run.unsafe = verdict.applied = True
     elif idempotent is None and verdict.unkeyed_write:
         keyed = safety.has_key(run.target, run.args, run.kwargs, run.scope, since)
@@ -77,6 +82,8 @@ def limit(run: State, verdict: Verdict, wait: float, left: float) -> Reason | No
         for stream in run.target.uploads(run.args, run.kwargs, True):
             run.rewinds = rewinds = run.rewinds or {}
             rewinds[id(stream)] = rewinds.get(id(stream)) or run.target.mark(stream, True)
-    if run.rewinds and not all(rewind() for rewind in run.rewinds.values()):
-        return "spent_argument"
-    return None
+    return None if run.rewinds is None or rewound(run) else "spent_argument"
+
+
+def rewound(run: State) -> bool:
+    return all(rewind() for rewind in (run.rewinds or {}).values())

@@ -7,7 +7,7 @@ from .. import _scope
 from .._ambient import ambient, log_callback_error
 from .._classify import responses
 from .._events import Attempt, Failure, Reason
-from . import report
+from . import repeats, report, safety
 from .state import DONE, TRIED, State
 
 KEPT_ATTEMPTS = 100
@@ -67,8 +67,12 @@ async def release(run: State) -> None:
 
 def done(run: State) -> None:
     run.phase = DONE
-    if run.issued is not None or run.scope.issued:
-        _scope.succeeded(run.scope, run.issued)
+    if run.scope.parent is not None:
+        repeats.succeeded(run.scope, run.issued)
+        safety.warn_outer_calls(run, False)
+        if run.plan.idempotent is False and not run.plan.ledger:
+            for scope in _scope.enclosing(run.scope.parent):
+                scope.did_unsafe_work = True
 
 
 async def succeed(run: State, value: Any) -> None:
@@ -110,7 +114,9 @@ def _mark(run: State, failure: Failure) -> None:
     verdict = run.verdict
     unsafe = run.unsafe or bool(run.forgets_key and verdict and verdict.applied)
     ending = report.Ending(failure, monotonic(), unsafe)
-    if unsafe and verdict and (verdict.retry or verdict.transient):
+    # A bug stops outer policies only while it is the error at hand. An unknown outcome does even if it is caught.
+    safety.warn_outer_calls(run, lasting := bool(unsafe and verdict and (verdict.retry or verdict.transient)))
+    if lasting:
         report.last_unsafe.set(ending.stamp)
     if run.error is None:
         report.mark(verdict and verdict.response, ending)
@@ -124,9 +130,10 @@ def abandon(run: State, error: BaseException | None) -> None:
         run.permits.give_back(run.mode)
     if run.journal:
         run.journal.abandon(run.mode, error)
-    if run.phase is TRIED and run.target.idempotent(run.args, run.plan.idempotent) is False:
-        # An outer timeout may have cut the work short, and the outer policy must not start it again.
+    if run.phase is TRIED and error is not None and safety.cut_off_a_write(run, error):
+        # An outer timeout may be behind this, and the outer policy must not start the work again.
         report.mark(error, report.Ending(Failure(run.target.name, "unsafe", ()), monotonic(), True))
+        safety.warn_outer_calls(run, True)
     run.phase = DONE
     run.value = run.error = run.verdict = run.handling = None
     run.scope.close()

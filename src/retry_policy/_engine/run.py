@@ -13,8 +13,8 @@ from time import monotonic
 from types import TracebackType
 from typing import Any
 
-from .. import _loops, _scope
-from .._ambient import ambient, log_callback_error
+from .. import _loops
+from .._ambient import ambient, log_callback_error, logger
 from .._classify import probe
 from .._classify.responses import plain
 from .._clock import REAL
@@ -25,7 +25,7 @@ from .._events import Applied, Call
 from .._guards.permits import Permits
 from .._scope import active, remaining
 from .._waiting import Mode, complete, start_timeout
-from . import decide, ending, report, safety, tracebacks
+from . import decide, ending, repeats, report, safety, tracebacks
 from .state import DONE, NEW, OPEN, READY, TRIED, WAITING, State
 
 
@@ -51,6 +51,8 @@ class Run(State):
         self.stamp = self.started if self.clock is REAL else monotonic()
         if self.journal is not None:
             self.journal.sending()
+        if self.scope.parent is not None and self.target.idempotent(self.args, self.plan.idempotent) is False:
+            safety.warn_outer_calls(self, True)
         if self.number > 1 and self.mode.is_async and (loop := _loops.current()):
             self.cancellations = loop.cancellations()
         if self.plan.attempt_timeout:
@@ -87,6 +89,7 @@ class Run(State):
         """The function only returned a coroutine or a generator, so the attempt has yet to happen."""
         self.number -= 1
         self.value, self.phase = None, OPEN
+        safety.warn_outer_calls(self, False)
         if self.journal:
             self.journal.tried(applied=False)
         if self.permits:
@@ -129,7 +132,7 @@ class Run(State):
                 if self.verdict is not None:
                     await self._think_again()
                 if self.scope.issued:
-                    _scope.next_attempt(self.scope)
+                    repeats.next_attempt(self.scope)
             if self.phase is OPEN and self.permits is not None:
                 await self._get_permits(self.permits)
             if self.phase is OPEN and self.journal and self.number and not await self.journal.renew(self.mode, None):
@@ -158,12 +161,21 @@ class Run(State):
 
     async def _open_journal(self, journal: Journal) -> None:
         plan = self.plan
-        call = self.target, self.args, self.kwargs
-        if done := await journal.open(self.mode, call, self.deadline(), plan.verify is not None):
+        try:
+            done = await journal.open(
+                self.mode, (self.target, self.args, self.kwargs), self.deadline(), bool(plan.verify)
+            )
+        except LedgerError as error:
+            error.key = self.scope.key
+            raise
+        if done:
             await ending.succeed(self, done.value)
         elif journal.doubt:  # left by an earlier call, or by a process that died
             self.unsafe = plan.idempotent is False or (journal.stale and not plan.idempotent)
-            unknown = LedgerError(UNKNOWN) if plan.ledger else RetryPolicyError("an earlier outcome is unknown")
+            unknown: Exception = RetryPolicyError("an earlier attempt's outcome is unknown")
+            if plan.ledger:
+                unknown = refusal = LedgerError(UNKNOWN)
+                refusal.key = self.scope.key
             if plan.verify:
                 await self._verify(plan.verify, unknown)
             elif self.unsafe:
@@ -194,6 +206,10 @@ class Run(State):
 
         if self.journal is not None:
             self.journal.tried(verdict.applied)
+        if self.scope.parent is not None and not self.unsafe:
+            safety.warn_outer_calls(self, False)
+        if self.issued is not None:
+            self.issued.applied = verdict.applied or (self.number > 1 and self.issued.applied)
         attempt, left, refusal = ending.record(self, duration), remaining(self.scope), None
         wait = decide.wait(self, verdict, attempt, left)
         reason = reason or decide.limit(self, verdict, wait, left)
@@ -220,7 +236,7 @@ class Run(State):
     def _forget_failure(self) -> bool:
         """Before a wait, drop the failed attempt altogether, unless the call could end without another."""
         plan, verdict = self.plan, self.verdict
-        if plan.guards or plan.durable or plan.verify or (verdict is not None and verdict.response is not None):
+        if plan.guards or plan.durable or plan.verify or self.rewinds or (verdict and verdict.response is not None):
             return False
         if remaining(self.scope) == math.inf:
             self.value = self.error = self.verdict = None
@@ -240,6 +256,8 @@ class Run(State):
             await self._verify(self.plan.verify)
         if self.phase is OPEN and remaining(self.scope) < -1e-6:
             await ending.give_up(self, "max_time")
+        if self.phase is OPEN and not decide.rewound(self):  # a client may close a file after its call has returned
+            await ending.give_up(self, "spent_argument")
 
     async def _verify(
         self, verify: Callable[[Call], Any], error: Exception | None = None, trust_no: bool = True
@@ -248,6 +266,8 @@ class Run(State):
         token = active.set(self.scope)
         try:
             answer = await self.mode.resolve(verify(self.call))
+            if not isinstance(answer, Applied | None):
+                logger.error("verify must return Applied(value) or None, not %s", type(answer).__name__)
         except Exception as problem:
             answer = False
             log_callback_error("verify", problem)
@@ -259,8 +279,10 @@ class Run(State):
         elif answer is not None:
             await ending.give_up(self, "unsafe" if self.unsafe else "unverified", error)
         else:
-            self.unsafe = self.unsafe and not trust_no
-            if trust_no and self.journal:
-                self.journal.doubt = False
+            if trust_no:
+                self.unsafe, self.scope.hazards, self.scope.did_unsafe_work = False, None, False
+                safety.warn_outer_calls(self, False)
+                if self.journal:
+                    self.journal.doubt = False
             if self.reason:
                 await ending.give_up(self, self.reason)

@@ -4,13 +4,14 @@ import functools
 from typing import Any
 
 from .. import _scope, _validate
-from .._classify import probe
+from .._classify import probe, writes
 from .._classify.verdict import Verdict
+from .._errors import LedgerError
 from .._events import Call
 from .._keys import KeyFromArgs, random_key
 from .._scope import Scope
 from .._target import Args, Kind, Kwargs, Provider, Target
-from . import report
+from . import repeats, report
 from .state import State
 
 
@@ -24,6 +25,10 @@ def give_key(run: State, provider: Provider | None) -> None:
         raise TypeError("ledger needs a key that is the same for a repeat: set idempotency_key=key_from_args(...)")
     else:
         key = _make_key(run, provider or random_key)
+    if plan.ledger:
+        if any(outer.ledger is plan.ledger and outer.key == key for outer in _scope.enclosing(run.scope.parent)):
+            raise LedgerError("this call is inside another with the same key, and would wait for it for ever")
+        run.scope.ledger = plan.ledger
     run.scope.key = call.key = key
     run.scope.keys_requests = plan.provider is not None and plan.idempotent is not False
     run.args, run.kwargs = target.with_key(run.args, run.kwargs, key) or (run.args, run.kwargs)
@@ -43,7 +48,7 @@ def _make_key(run: State, provider: Provider) -> str:
         run.forgets_key = True
         return _provide(provider, run.call)
     fresh = None if under_key and provider is random_key else functools.partial(_provide, provider, run.call)
-    run.issued = _scope.issue(parent, run.target.identity(run.args, run.kwargs), fresh)
+    run.issued = repeats.issue(parent, run.target.fn, run.target.identity(run.args, run.kwargs), fresh)
     return run.issued.key
 
 
@@ -73,3 +78,18 @@ def inner_endings(chain: list[BaseException], verdict: Verdict, since: float) ->
     if chain and isinstance(chain[0], BaseExceptionGroup):
         things = things + [link for leaf in probe.leaves(chain[0]) for link in probe.chain(leaf, None)]
     return report.endings(things, since)
+
+
+def warn_outer_calls(run: State, hazard: bool) -> None:
+    """Tell them whether this call, whatever task or thread it is in, makes their attempts unsafe to repeat."""
+    for scope in _scope.enclosing(run.scope.parent):
+        hazards = vars(scope).setdefault("hazards", set())
+        hazards.add(run.scope) if hazard else hazards.discard(run.scope)
+
+
+def cut_off_a_write(run: State, error: BaseException) -> bool:
+    """Whether a cancellation came in the middle of work that is unsafe to repeat."""
+    if (idempotent := run.target.idempotent(run.args, run.plan.idempotent)) is not None:
+        return not idempotent
+    writes.read(probe.chain(error, None), verdict := Verdict())
+    return verdict.unkeyed_write and not has_key(run.target, run.args, run.kwargs, run.scope, run.stamp)

@@ -13,20 +13,20 @@ from typing import NamedTuple
 from .cell import LONG_AGO, State
 from .pace import EARLY, MAX_SLACK, Throttle
 
-_FIRST_RATE, _FIRST_CLIMB = 4.7, 0.037  # a second, and its gain from each success until the first throttle
+_FIRST_RATE, _FIRST_CLIMB = 5.0, 0.025  # a second, and its gain from each success until the first throttle
 _SLOWEST, _FASTEST = 1 / 600, 1e6
 
-_MEMORY = 0.34  # the weight of earlier cycles in the estimate
-_OPTIMISM = 1.09  # cycles include time lost to rounded hints
-_DUTY = 0.91  # a short stall means that the limit is just below the rate that met it
-_BACK_OFF = 0.9  # a new cycle starts at least this much slower than the last one ended
+_MEMORY = 0.25  # the weight of earlier cycles in the estimate
+_OPTIMISM = 1.2  # cycles include time lost to rounded hints
+_DUTY = 0.8  # a short stall means that the limit is just below the rate that met it
+_BACK_OFF = 0.93  # a new cycle starts at least this much slower than the last one ended
 
-_CLIMB, _STEEP_CLIMB = 0.035, 0.018  # gained in a cycle's first span, linearly and cubically
-_SPAN, _SPAN_MEMORY = 62, 0.56  # in successes
+_CLIMB, _STEEP_CLIMB = 0.016, 0.022  # gained in a cycle's first span, linearly and cubically
+_SPAN, _SPAN_MEMORY = 54, 0.95  # in successes
 # The more a stall costs, the rarer it is made. Up to a second of it may be mere rounding, and is a pure loss.
-_SPAN_PER_THROTTLE, _SPAN_PER_LOST_PERMIT = 6.5, 12
+_SPAN_PER_THROTTLE, _SPAN_PER_LOST_PERMIT = 8.5, 12
 
-_PAUSE_PERMITS, _PAUSE_OF_STALL, _PAUSE_OF_CYCLE, _LONGEST_PAUSE = 2.3, 0.55, 0.145, 60.0  # when there is no hint
+_PAUSE_PERMITS, _PAUSE_OF_STALL, _PAUSE_OF_CYCLE, _LONGEST_PAUSE = 2.9, 0.74, 0.24, 60.0  # when there is no hint
 
 
 class _State(NamedTuple):

@@ -5,6 +5,7 @@ so a cancelled waiter wastes nothing, and a pause reaches those who already wait
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from .. import _loops
@@ -81,9 +82,17 @@ class Lane:
 
 
 async def acquire(
-    wants: list[tuple[Any, Any, float]], mode: Mode, clock: Any, deadline: float, patience: float
+    wants: list[tuple[Any, Any, float]],
+    mode: Mode,
+    clock: Any,
+    deadline: float,
+    patience: float,
+    worthwhile: Callable[[], None],
 ) -> bool:
-    """Take a permit from each (limiter, tenant, cost), all at the same moment. Returns whether there was a wait."""
+    """Take a permit from each (limiter, tenant, cost), all at the same moment. Returns whether there was a wait.
+
+    `worthwhile` raises if there is no longer any point in waiting.
+    """
     lanes: list[tuple[Lane, float]] = []
     turns: list[Lane] = []
     waited = False
@@ -97,6 +106,7 @@ async def acquire(
                 await lane.queue(mode, cost, deadline, patience)
                 turns.append(lane)
                 waited = True
+                worthwhile()
             # Each turn is kept while waiting for the next limiter, so what is ready stays ready.
             while wait := await _take_all(lanes, mode, len(lanes) == len(wants), deadline, patience):
                 lane.asleep, waited = cost, True
@@ -104,6 +114,7 @@ async def acquire(
                     await mode.sleep(clock, wait)
                 finally:
                     lane.asleep = 0.0
+                worthwhile()
         return waited
     finally:
         for lane in turns:

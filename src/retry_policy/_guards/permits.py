@@ -67,12 +67,18 @@ class Permits:
         if concurrency:
             self.slot, waited = await concurrency._enter(mode, clock, deadline)
         if self.wants and (self.paid_until is None or clock.monotonic() > self.paid_until):
-            waited |= await lane.acquire(self.wants, mode, clock, deadline, patience)
+            waited |= await lane.acquire(self.wants, mode, clock, deadline, patience, self._unless_open)
         self.paid_until = None
         if waited and clock.monotonic() > deadline:
             raise LimitError("the wait for a permit used up max_time")
         if waited and breaker:  # it may have opened meanwhile
             self.ticket = await breaker._admit(mode, clock, self.ticket)
+
+    def _unless_open(self) -> None:
+        if breaker := self.guards.breaker:
+            cell = breaker._cells.get(self.clock)
+            if wait := breaker._rule.record(cell.state, cell.now(), circuit.REFUSED, circuit.NEITHER)[1]:
+                raise breaker._refusal(wait)
 
     async def finish(
         self, mode: Mode, verdict: Verdict | None, started: float, wait: float, last_chance: bool

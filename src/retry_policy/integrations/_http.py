@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
 from typing import Any
 
-from .. import _scope, _validate
+from .. import _scope, _streams, _validate
 from .._ambient import ambient
 from .._classify import probe
 from .._classify.tables import BODY_STATUSES
@@ -54,8 +54,12 @@ class Requests(Target, ABC):
         """Whether nothing need be noted about the body before it is sent."""
 
     @abstractmethod
-    def body(self, request: Any) -> bytes | None:
-        """The whole body, if it is in memory."""
+    def body(self, request: Any) -> Any:
+        """The body as bytes if it is in memory, and otherwise the client's stream."""
+
+    @abstractmethod
+    def parts(self, request: Any) -> Iterable[Any]:
+        """The bytes, text and files that tell this body from another."""
 
     @abstractmethod
     def streams(self, request: Any) -> Iterable[Any]:
@@ -75,12 +79,13 @@ class Requests(Target, ABC):
 
     def identity(self, args: Args, kwargs: Kwargs) -> list[Any]:
         request = args[0]
-        body = self.body(request) or b""
         # A multipart boundary is random, and would make every repeat look like a new request.
-        if boundary := re.search(r'boundary="?([^";]+)', request.headers.get("Content-Type", "")):
-            body = body.replace(boundary[1].encode(), b"")
-        size = request.headers.get("Content-Length")
-        return [request.method, str(request.url), size, hashlib.sha256(body).hexdigest()]
+        boundary = re.search(r'boundary="?([^";]+)', request.headers.get("Content-Type", ""))
+        hashes = [
+            _hash(part.replace(boundary[1].encode(), b"") if boundary and isinstance(part, bytes) else part)
+            for part in self.parts(request)
+        ]
+        return [request.method, str(request.url), request.headers.get("Content-Length"), hashes]
 
     def callers_key(self, args: Args, kwargs: Kwargs) -> Any:
         key = args[0].headers.get(KEY_HEADER) or None
@@ -109,6 +114,20 @@ class Requests(Target, ABC):
         return probe.host(args[0].url)
 
 
+def _hash(part: Any) -> str | None:
+    """`None` for a stream that can be read only once. Such requests are told apart by their order alone."""
+    digest = hashlib.sha256()
+    if isinstance(part, bytes | bytearray | str):
+        digest.update(part.encode() if isinstance(part, str) else part)
+    elif hasattr(part, "read") and (rewind := _streams.mark(part, False))():
+        while chunk := part.read(_MAX_PEEK):
+            digest.update(chunk.encode() if isinstance(chunk, str) else chunk)
+        rewind()
+    else:
+        return None
+    return digest.hexdigest()
+
+
 def cover(policy: RetryPolicy | None, target: Requests, status: str = "status_code") -> Callable[..., Any]:
     """`target.send` under the policy. A request has no inner calls, so its fast path is shorter than a function's."""
     if not isinstance(policy, RetryPolicy | None):
@@ -118,7 +137,7 @@ def cover(policy: RetryPolicy | None, target: Requests, status: str = "status_co
     def is_quick(request: Any) -> bool:
         if site.careful or ambient.careful or site.gate is not None:
             return False
-        return (request.method in IDEMPOTENT_METHODS or active.get() is None) and target.is_simple(request)
+        return target.is_simple(request) and (request.method in IDEMPOTENT_METHODS or active.get() is None)
 
     def handle(*args: Any) -> Any:
         if not is_quick(args[0]):

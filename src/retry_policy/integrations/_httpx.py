@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from .._policy import RetryPolicy
@@ -13,17 +13,32 @@ from ._http import Requests, cover, worth_reading
 
 
 class _Requests(Requests):
-    __slots__ = ()
+    __slots__ = ("request_type",)
+
+    def __init__(self, send: Callable[..., Any], kind: Kind, client: Any) -> None:
+        super().__init__(send, kind, client.__name__)
+        self.request_type = client.Request
 
     def is_simple(self, request: Any) -> bool:
+        if type(request) is not self.request_type and not isinstance(request, self.request_type):
+            raise TypeError(
+                f"this transport is for {self.name}: httpx and httpx2 each have their own, under integrations"
+            )
         return hasattr(request, "_content")
 
-    def body(self, request: Any) -> bytes | None:
-        return getattr(request, "_content", None)
+    def body(self, request: Any) -> Any:
+        return getattr(request, "_content", request.stream)
+
+    def parts(self, request: Any) -> Iterable[Any]:
+        body = self.body(request)
+        if hasattr(body, "fields"):  # multipart
+            return [getattr(field, name, None) for field in body.fields for name in ("name", "value", "file")]
+        source = getattr(body, "_stream", body)
+        return source if isinstance(source, list | tuple) else (source,)
 
     def streams(self, request: Any) -> Iterable[Any]:
         stream = request.stream
-        if self.body(request) is not None:
+        if self.is_simple(request):
             return ()
         if hasattr(stream, "fields"):  # multipart
             return [field.file for field in stream.fields if not isinstance(getattr(field, "file", b""), str | bytes)]
@@ -77,7 +92,7 @@ class Sync:
         self._transport = inner = self._client.HTTPTransport() if transport is None else transport
         if not isinstance(inner, self._client.BaseTransport):
             raise wrong_type("transport", f"a sync {self._client.__name__} transport", inner)
-        self._handle = cover(policy, _SyncRequests(inner.handle_request, Kind.FUNCTION, self._client.__name__))
+        self._handle = cover(policy, _SyncRequests(inner.handle_request, Kind.FUNCTION, self._client))
 
     def handle_request(self, request: Any) -> Any:
         return self._handle(request)
@@ -100,7 +115,7 @@ class Async:
         self._transport = inner = self._client.AsyncHTTPTransport() if transport is None else transport
         if not isinstance(inner, self._client.AsyncBaseTransport):
             raise wrong_type("transport", f"an async {self._client.__name__} transport", inner)
-        self._handle = cover(policy, _AsyncRequests(inner.handle_async_request, Kind.COROUTINE, self._client.__name__))
+        self._handle = cover(policy, _AsyncRequests(inner.handle_async_request, Kind.COROUTINE, self._client))
 
     def handle_async_request(self, request: Any) -> Any:
         return self._handle(request)  # the coroutine itself: awaiting it here would add a third to the cost

@@ -1,16 +1,29 @@
 """A policy for every request of an aiohttp session."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Any
 
-from aiohttp import BytesPayload, ClientHandlerType, ClientMiddlewareType, ClientRequest, ClientResponse
+from aiohttp import (
+    BytesPayload,
+    ClientConnectorError,
+    ClientHandlerType,
+    ClientMiddlewareType,
+    ClientOSError,
+    ClientRequest,
+    ClientResponse,
+    MultipartWriter,
+    ServerDisconnectedError,
+)
 
 from .._policy import RetryPolicy
 from .._streams import Rewind
 from .._target import Kind
-from ._http import Requests, cover, worth_reading
+from ._http import IDEMPOTENT_METHODS, Requests, cover, worth_reading
 
 __all__ = ["retry_middleware"]
+
+_gave_up: ContextVar[tuple[object, Exception] | None] = ContextVar("retry_policy_aiohttp", default=None)
 
 
 class _Requests(Requests):
@@ -24,9 +37,12 @@ class _Requests(Requests):
     def is_simple(self, request: Any) -> bool:
         return True
 
-    def body(self, request: Any) -> bytes | None:
-        payload = request.body
-        return bytes(payload._value) if isinstance(payload, BytesPayload) else None if payload else b""
+    def body(self, request: Any) -> Any:
+        return bytes(request.body._value) if isinstance(request.body, BytesPayload) else request.body
+
+    def parts(self, request: Any) -> Iterable[Any]:
+        payloads = [part[0] for part in request.body] if isinstance(request.body, MultipartWriter) else [request.body]
+        return [getattr(payload, "_value", payload) for payload in payloads]
 
     def streams(self, request: Any) -> Iterable[Any]:
         return () if isinstance(request.body, bytes | BytesPayload) else (request.body,)
@@ -43,4 +59,20 @@ async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientRes
 
 def retry_middleware(policy: RetryPolicy | None = None) -> ClientMiddlewareType:
     """For `aiohttp.ClientSession(middlewares=[...])`."""
-    return cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"), status="status")
+    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"), status="status")
+
+    async def middleware(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+        # After a broken connection aiohttp starts an idempotent request over, which would double the policy's tries.
+        # The list of traces is made once for each of the user's calls, so it tells that from a new call.
+        if (gave_up := _gave_up.get()) is not None:
+            _gave_up.set(None)
+            if gave_up[0] is request._traces:
+                raise gave_up[1]
+        try:
+            return await handle(request, handler)  # type: ignore[no-any-return]
+        except (ClientOSError, ServerDisconnectedError) as error:
+            if request.method in IDEMPOTENT_METHODS and not isinstance(error, ClientConnectorError):
+                _gave_up.set((request._traces, error))
+            raise
+
+    return middleware

@@ -7,6 +7,7 @@ from opentelemetry import metrics, trace
 
 from .._ambient import Handle, add_listener
 from .._events import Attempt, BreakerChange, BreakerState, Failure
+from .._validate import wrong_type
 
 __all__ = ["instrument"]
 
@@ -87,6 +88,8 @@ def instrument(meter_provider: metrics.MeterProvider | None = None) -> Handle:
 
     Returns a handle whose `remove()` stops it.
     """
+    if not isinstance(meter_provider, metrics.MeterProvider | None):
+        raise wrong_type("meter_provider", "a MeterProvider", meter_provider)
     telemetry = _Telemetry(metrics.get_meter("retry_policy", meter_provider=meter_provider))
     while _handles:
         _handles.pop().remove()

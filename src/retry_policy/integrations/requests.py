@@ -26,9 +26,11 @@ class _Requests(Requests):
     def is_simple(self, request: Any) -> bool:
         return type(request.body) in _IN_MEMORY
 
-    def body(self, request: Any) -> bytes | None:
-        body = request.body or b""
-        return body.encode() if isinstance(body, str) else bytes(body) if isinstance(body, bytes | bytearray) else None
+    def body(self, request: Any) -> Any:
+        return request.body.encode() if isinstance(request.body, str) else b"" if request.body is None else request.body
+
+    def parts(self, request: Any) -> Iterable[Any]:
+        return request.body if isinstance(request.body, list | tuple) else (self.body(request),)
 
     def streams(self, request: Any) -> Iterable[Any]:
         return () if isinstance(request.body, (*_IN_MEMORY, list, tuple)) else (request.body,)

@@ -8,6 +8,7 @@ from urllib.parse import quote, urlsplit
 
 from .. import _validate
 from .._errors import StoreError
+from .._names import full_name
 from .._store import FORMAT, KEEP, Space, Step, Store, T
 
 # Algorithms stay in Python, so all that the server does is compare and set. It answers with its time, and with what
@@ -64,12 +65,15 @@ class RedisStore(Store):
                     raise ValueError  # part of the password would be taken for the host, and printed
                 timeouts: Any = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
                 self._client = redis.Redis.from_url(url.strip(), **timeouts)
-            except ValueError:
+                pool = self._client.connection_pool
+                pool.connection_class(**pool.connection_kwargs)  # does not connect, but knows the URL's options
+            except (ValueError, TypeError):
                 raise ValueError(
-                    "url must look like redis://[user:password@]host:port/db, with the password percent-encoded"
+                    "url must look like redis://[user:password@]host:port/db, with the password percent-encoded, "
+                    "and only options that redis-py knows"
                 ) from None
         elif not isinstance(url, redis.Redis | redis.RedisCluster):
-            raise _validate.wrong_type("url", "a URL or a sync redis-py client", url)
+            raise TypeError(f"url must be a URL or a sync redis-py client, not {full_name(type(url))}")
         where = self._client.get_connection_kwargs()
         server = where.get("path") or f"{where.get('host', 'localhost')}:{where.get('port', 6379)}"
         self.address = f"redis://{'cluster' if isinstance(url, redis.RedisCluster) else server}/{where.get('db', 0)}"
