@@ -70,7 +70,11 @@ def test_list_shows_no_secrets(ids, cli):
 
 def test_show_keeps_text_as_text(ids, cli):
     assert all(line.isprintable() for line in cli("show", ids[1]).splitlines())
-    assert json.loads(cli("show", ids[0], "--json"))["arguments"]["order"]["v"] == ["orders_app:Order", {"text": "one"}]
+    assert json.loads(cli("show", ids[0], "--json"))["arguments"]["order"]["v"] == [
+        "orders_app:Order",
+        {"text": "one"},
+        {},
+    ]
 
 
 def test_requeue_and_drop(ids, cli):
