@@ -6,9 +6,10 @@ so a cancelled waiter wastes nothing, and a pause reaches those who already wait
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _loops
+from .._clock import Clock
 from .._errors import LimitError
 from .._waiting import Mode
 from .adaptive import Adaptive
@@ -23,6 +24,17 @@ def _paused(pause: float) -> LimitError:
     error = LimitError(f"the rate limiter is paused for {pause:.6g} s, longer than max_retry_after", pause)
     error._reason = "max_retry_after"
     return error
+
+
+class Terms(NamedTuple):
+    """How one caller is prepared to wait."""
+
+    mode: Mode
+    clock: Clock
+    deadline: float
+    patience: float  # the longest pause that it sits out
+    urgent: bool  # it goes to the front of an adaptive limiter's line
+    worthwhile: Callable[[], None]  # raises if there is no longer any point in waiting
 
 
 class Lane:
@@ -73,26 +85,18 @@ class Lane:
         if now + wait > deadline:
             raise LimitError(_TOO_LATE, wait)
 
-    async def queue(self, mode: Mode, cost: float, deadline: float, patience: float) -> None:
+    async def queue(self, cost: float, terms: Terms) -> None:
+        mode, clock, deadline, patience, urgent, _ = terms
         least = self.rule.least_wait(self.cell.state, self.cell.now(), self.line.load + self.asleep)
         self.check(least, deadline, patience)
-        if not await self.line.enter(mode, self.cell.clock, deadline, patience, cost):
+        if not await self.line.enter(mode, clock, deadline, patience, cost, urgent and isinstance(self.rule, Adaptive)):
             self.check(0, math.inf, patience)
             raise LimitError(_TOO_LATE, self.paused_for() or None)
 
 
-async def acquire(
-    wants: list[tuple[Any, Any, float]],
-    mode: Mode,
-    clock: Any,
-    deadline: float,
-    patience: float,
-    worthwhile: Callable[[], None],
-) -> bool:
-    """Take a permit from each (limiter, tenant, cost), all at the same moment. Returns whether there was a wait.
-
-    `worthwhile` raises if there is no longer any point in waiting.
-    """
+async def acquire(wants: list[tuple[Any, Any, float]], terms: Terms) -> bool:
+    """Take a permit from each (limiter, tenant, cost), all at the same moment. Returns whether there was a wait."""
+    mode, clock, _, _, _, worthwhile = terms
     lanes: list[tuple[Lane, float]] = []
     turns: list[Lane] = []
     waited = False
@@ -103,12 +107,12 @@ async def acquire(
             if lane.line.try_enter():
                 turns.append(lane)
             elif mode.is_async or not _loops.current():  # a blocked loop could never pass the turn on
-                await lane.queue(mode, cost, deadline, patience)
+                await lane.queue(cost, terms)
                 turns.append(lane)
                 waited = True
                 worthwhile()
             # Each turn is kept while waiting for the next limiter, so what is ready stays ready.
-            while wait := await _take_all(lanes, mode, len(lanes) == len(wants), deadline, patience):
+            while wait := await _take_all(lanes, len(lanes) == len(wants), terms):
                 lane.asleep, waited = cost, True
                 try:
                     await mode.sleep(clock, wait)
@@ -121,12 +125,10 @@ async def acquire(
             lane.line.leave()
 
 
-async def _take_all(
-    lanes: list[tuple[Lane, float]], mode: Mode, spend: bool, deadline: float, patience: float
-) -> float:
+async def _take_all(lanes: list[tuple[Lane, float]], spend: bool, terms: Terms) -> float:
     for spending in (False, True) if spend and len(lanes) > 1 else (spend,):
         for lane, cost in lanes:
-            if wait := await lane.take(mode, cost, spending):
-                lane.check(wait, deadline, patience)
+            if wait := await lane.take(terms.mode, cost, spending):
+                lane.check(wait, terms.deadline, terms.patience)
                 return wait
     return 0.0

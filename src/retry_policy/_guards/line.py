@@ -37,7 +37,13 @@ class Line:
         return False
 
     async def enter(
-        self, mode: Mode, clock: Clock, deadline: float, patience: float = math.inf, weight: float = 0
+        self,
+        mode: Mode,
+        clock: Clock,
+        deadline: float,
+        patience: float = math.inf,
+        weight: float = 0,
+        urgent: bool = False,
     ) -> bool:
         """Wait for a place. False if the deadline came first, or the waiter was turned away."""
         waiter = Waiter(mode.signal(), deadline, patience, weight)
@@ -45,6 +51,7 @@ class Line:
             if self.try_enter():
                 return True
             self.waiting[waiter] = None
+            self.waiting.move_to_end(waiter, last=not urgent)
             self.load += weight
         try:
             await wait_for(waiter.signal, clock, deadline - clock.monotonic())

@@ -34,7 +34,7 @@ class Guards(NamedTuple):
 
 
 class Permits:
-    __slots__ = ("clock", "gate", "gated", "guards", "paid_until", "slot", "ticket", "wants")
+    __slots__ = ("clock", "gate", "gated", "guards", "paid_until", "slot", "ticket", "urgent", "wants")
 
     def __init__(
         self, guards: Guards, gate: "Gate | None", call: Call, clock: Clock, ticket: int | None = None
@@ -42,6 +42,7 @@ class Permits:
         """A `ticket` means that the first attempt has passed the `Gate` already."""
         self.guards = guards
         self.gate = gate if clock is REAL else None
+        self.urgent = False
         self.gated = False  # whether this attempt passed the gate
         self.clock = clock
         self.wants = [limiter._want(call) for limiter in guards.limiters]
@@ -67,7 +68,9 @@ class Permits:
         if concurrency:
             self.slot, waited = await concurrency._enter(mode, clock, deadline)
         if self.wants and (self.paid_until is None or clock.monotonic() > self.paid_until):
-            waited |= await lane.acquire(self.wants, mode, clock, deadline, patience, self._unless_open)
+            waited |= await lane.acquire(
+                self.wants, lane.Terms(mode, clock, deadline, patience, self.urgent, self._unless_open)
+            )
         self.paid_until = None
         if waited and clock.monotonic() > deadline:
             raise LimitError("the wait for a permit used up max_time")
@@ -87,6 +90,8 @@ class Permits:
         if verdict is None and self.gated and self.gate:
             self.gate.succeeded(self.ticket, started)
             return None
+        # Just after a hinted pause is the safest moment, and a line as long as the limit would put it last every time.
+        self.urgent = bool(last_chance and verdict and verdict.throttled and verdict.hint)
         try:
             # The pause comes before the slot is freed, or the next caller would walk into the same throttle.
             for limiter, tenant, _ in self.wants:
