@@ -1,4 +1,5 @@
 import asyncio
+import collections
 import dataclasses
 import datetime as dt
 import enum
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,6 +28,10 @@ class Colour(enum.StrEnum):
 @dataclasses.dataclass
 class Order:
     id: object
+
+
+class Model(pydantic.BaseModel):
+    cents: int
 
 
 def key(value):
@@ -59,6 +65,7 @@ def test_different_values_give_different_keys():
         None,
         "None",
     ]
+    values += [Model(cents=1), Model(cents=2)]
     values += ["red", Colour.RED, Order(1), Order("1"), {"id": 1}, ["a", "b"], ["ab"], Path("1"), float("nan")]
     values += [{"$": "tuple", "v": [1]}, dt.datetime(2027, 1, 1), dt.datetime(2027, 1, 1, tzinfo=dt.UTC)]
     assert len({key(value) for value in values}) == len(values)
@@ -70,6 +77,9 @@ def test_different_values_give_different_keys():
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
         ({1: 1, "b": 2}, {"b": 2, 1: 1}),
         ({0, 8}, {8, 0}),
+        (collections.defaultdict(int, a=1, b=2), collections.defaultdict(int, b=2, a=1)),
+        (collections.namedtuple("Pair", "a b")(1, 2), (1, 2)),
+        (Model(cents=1), Model(cents="1")),
         (Decimal("1.50"), Decimal("1.5")),
         (Decimal("100"), Decimal("1e2")),
         (Decimal("0.00"), Decimal("-0")),
@@ -108,6 +118,7 @@ def test_namespaces_and_names():
     assert own.call(one, 1) != own.call(other, a=1)
     assert shared.call(one, 1) == shared.call(other, a=1) == shared.call(lambda a: current_key(), 1)
     assert own.call(functools.partial(one, 1)) == own.call(one, 1) != own.call(functools.partial(one, 2))
+    assert own(retry_policy(functools.partial(one)))(1)
     with pytest.raises(TypeError, match="namespace"):
         own.call(lambda a: a, 1)
     with pytest.raises(TypeError, match="no argument named 'a'"):

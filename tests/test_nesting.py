@@ -79,7 +79,7 @@ def test_even_if_it_ran_in_another_task():
 
 
 def test_a_call_with_other_arguments_gets_another_key():
-    for arguments in ([1, 2], [range(1), range(2)], [object(), range(2)]):
+    for arguments in ([1, 2], [range(1), range(2)], [object(), range(2)], [httpx.URL("/a"), httpx.URL("/b")]):
         shop = Shop(a=1)
         OUTER.call(lambda shop=shop, arguments=arguments: shop.charge("a", arguments.pop()))
         assert shop.keys("a") == 2

@@ -131,6 +131,12 @@ class _Canonical(Encoder):
             return "decimal", [sign, figures, exponent + len(digits) - len(figures)] if figures else 0
         if kind is dt.datetime and value.utcoffset() is not None:
             value = value.astimezone(dt.UTC)
+        if kind is not dict and isinstance(value, dict) and not dataclasses.is_dataclass(kind):
+            return "mapping", self.encode(dict(value), depth)
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            kind = tuple
+        if hasattr(kind, "model_dump"):  # pydantic
+            return "model", [full_name(kind, ":"), self.encode(value.model_dump(), depth)]
         tag, payload = super().tagged(value, kind, depth)
         return tag, sorted(payload, key=_sorted_dumps) if kind in (dict, set, frozenset) else payload
 

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from types import ModuleType
+from typing import Any
 
 
 def module_name(name: str) -> str:
@@ -27,13 +28,18 @@ def loaded_module(name: str) -> ModuleType | None:
     return found[0] if len(found) == 1 else None
 
 
-def full_name(thing: object, separator: str = ".") -> str:
-    while isinstance(thing, functools.partial):
-        thing = thing.func
+def without_partials(fn: Any) -> Any:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return fn
+
+
+def full_name(thing: Any, separator: str = ".") -> str:
+    thing = without_partials(thing)
     if not isinstance(getattr(thing, "__qualname__", None), str):
         thing = type(thing)
     module = module_name(str(getattr(thing, "__module__", None) or "builtins"))
-    return f"{module}{separator}{thing.__qualname__}"  # type: ignore[attr-defined]
+    return f"{module}{separator}{thing.__qualname__}"
 
 
 def printable(text: str) -> str:

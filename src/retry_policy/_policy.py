@@ -91,17 +91,13 @@ class RetryPolicy:
         return functools.partial(RetryPolicy, **self._declared.options), ()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RetryPolicy) and DEFAULTS | self._options == DEFAULTS | other._options
+        return isinstance(other, RetryPolicy) and all(getattr(self, name) == getattr(other, name) for name in DEFAULTS)
 
     def __hash__(self) -> int:
         return hash((self._declared.name, self._declared.max_tries))
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return dict(self._declared.options)
-
     def __repr__(self) -> str:
-        return f"RetryPolicy({', '.join(f'{name}={_show(value)}' for name, value in self._options.items())})"
+        return f"RetryPolicy({', '.join(f'{name}={_show(value)}' for name, value in self._declared.options.items())})"
 
     def __getattr__(self, name: str) -> Any:
         if name not in DEFAULTS:

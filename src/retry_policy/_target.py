@@ -11,7 +11,7 @@ from typing import Any
 
 from . import _streams
 from ._events import Call
-from ._names import full_name
+from ._names import full_name, without_partials
 from ._scope import Scope
 
 Args = tuple[Any, ...]
@@ -42,8 +42,7 @@ _ALL_FLAGS = sum(_FLAGS)
 def kind_of(fn: Any) -> Kind:
     if type(fn) is FunctionType and not fn.__dict__:
         return _FLAGS.get(fn.__code__.co_flags & _ALL_FLAGS, Kind.FUNCTION)
-    while isinstance(fn, functools.partial):
-        fn = fn.func
+    fn = without_partials(fn)
     for candidate in (fn, type(fn).__call__):
         if inspect.iscoroutinefunction(candidate):
             return Kind.COROUTINE

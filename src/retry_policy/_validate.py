@@ -1,9 +1,10 @@
 """Checks of option values. Each error names the option, and never echoes text that could be a secret."""
 
-import functools
 import inspect
 from datetime import timedelta
 from typing import Any
+
+from ._names import without_partials
 
 YEAR = 365 * 86400.0
 
@@ -70,6 +71,5 @@ def plain_function(option: str, value: object) -> Any:
 
 
 def is_async(fn: object) -> bool:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
+    fn = without_partials(fn)
     return callable(fn) and (inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__))

@@ -16,6 +16,7 @@ from retry_policy import (
     PendingQueue,
     RetryPolicyError,
     StoreError,
+    configure,
     current_key,
     failure_of,
     fixed,
@@ -216,6 +217,13 @@ def test_omitted_arguments(store, caplog):
 def test_a_misspelt_omit_is_pointed_out(caplog):
     Shop(MemoryStore(), queue={"omit": ["clent", "self"]})
     assert [message.startswith("omit names 'clent'") for message in caplog.messages] == [True]
+
+
+def test_a_queue_that_was_configured_away_still_replays_what_it_holds():
+    shop = Shop(MemoryStore(), TimeoutError, 1, name="configured-away")
+    shop.park()
+    with configure("configured-away", pending=None):
+        assert (shop.replay(), shop.seen[1]) == (SENT, shop.seen[0])
 
 
 def test_a_method():

@@ -90,6 +90,7 @@ def test_a_backoff_that_outlasts_the_cooldown_goes_on(fake_clock):
         (FakeResponse(404), "closed"),
         (TimeoutError, "open"),
         (KeyError, "half_open"),
+        (FakeResponse(500, {"x-should-retry": "false"}), "half_open"),
         (FakeResponse(429), "half_open"),
     ],
 )

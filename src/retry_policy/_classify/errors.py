@@ -100,7 +100,6 @@ def _read_status(error: Any, clock: Clock, verdict: Verdict) -> bool:
     if status is None:
         return False
     verdict.response = error if package == "urllib" else probe.get(error, "response")
-    verdict.status = status
     responses.read(error, status, clock, verdict)
     return True
 

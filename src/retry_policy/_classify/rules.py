@@ -146,5 +146,5 @@ class Classifier:
         failed = status is not None and status >= 400
         matched = not self._barred([], verdict) and self.retry_on.match(None, verdict)
         verdict.retry = matched or (polled and not (self.never_on and self.never_on.match(None, verdict)))
-        verdict.polling = not (matched and failed)
+        verdict.polling = verdict.retry and not (matched and failed)
         return verdict

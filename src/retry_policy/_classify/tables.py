@@ -156,6 +156,7 @@ SDKS = frozenset({"openai", "botocore", "azure", "google", "googleapiclient", "s
 # These make a new key for each call, so a repeat from outside is a new operation.
 FRESH_KEY_SDKS = frozenset({"stripe"})
 CLIENTS = PLAIN_CLIENTS | SDKS | FRESH_KEY_SDKS
+CLIENT_CLASS_ENDINGS = ("Client", "Session", "PoolManager")
 REDIRECT_FUNCTIONS = frozenset({"resolve_redirects", "http_error_302"})
 WRITE_METHODS = frozenset({"POST", "PATCH"})
 

@@ -117,13 +117,10 @@ class _Workers:
             self.changed = None
             changed.set()
 
-    async def until(self, done: Callable[[], object]) -> None:
-        while not done():
+    async def result(self, box: list[Any]) -> Outcome[Any, Any]:
+        while not box:
             self.changed = changed = TaskSignal()
             await changed.wait()
-
-    async def result(self, box: list[Any]) -> Outcome[Any, Any]:
-        await self.until(box.__len__)
         if isinstance(box[0], BaseException):
             raise box.pop()
         return box[0]  # type: ignore[no-any-return]

@@ -81,7 +81,7 @@ class _Unbinding(functools.partial[Any]):
     _recipe: tuple[Any, tuple[Any]]
 
     def __new__(cls, wrapper: Any, policy: Any, fn: Any) -> "_Unbinding":
-        self = super().__new__(cls, wrapper)
+        self = super().__new__(cls, functools.update_wrapper(wrapper, fn, updated=()))
         self._recipe = policy, (fn,)
         functools.update_wrapper(self, fn, updated=())
         return self

@@ -1,5 +1,6 @@
 """A policy applied to one callable, and the fast path of a call that succeeds."""
 
+import functools
 import inspect
 import math
 import operator
@@ -39,7 +40,7 @@ class Site:
         if plan.guards or plan.durable:
             foresee(self.target)
         if plan.pending is not None:
-            plan.pending._register(self.target, self.resend, plan.clock)
+            plan.pending._register(self.target, functools.partial(self._resend, plan), plan.clock)
 
     def _follow(self, plan: Plan, careful: bool) -> None:
         """Copy out what the fast path reads."""
@@ -60,9 +61,9 @@ class Site:
         run.adopt(started, ticket, value)
         return run
 
-    def resend(self, args: Args, kwargs: Kwargs, lease: Lease) -> Any:
+    def _resend(self, plan: Plan, args: Args, kwargs: Kwargs, lease: Lease) -> Any:
         is_async = self.target.kind is Kind.COROUTINE or self.target.defers is not None
-        run = Run(self.plan, self.target, args, kwargs, AWAITING if is_async else BLOCKING)
+        run = Run(plan, self.target, args, kwargs, AWAITING if is_async else BLOCKING)
         run.replayed = lease
         return drive_async(run) if is_async else drive(run)
 

@@ -47,7 +47,6 @@ class Move(NamedTuple):
     moved: bool
     state: str  # before the event
     record: Record
-    now: float
 
 
 def _parse(value: str | None, now: float, owner: str) -> tuple[str, Record]:
@@ -76,11 +75,11 @@ def advance(
     sources, target = _TABLE[event]
     if state not in sources:
         if value and state == "damaged" and event == "claim":
-            return Row(value, math.inf), Move(False, state, record, now)  # set aside as it is
+            return Row(value, math.inf), Move(False, state, record)  # set aside as it is
         # A client that lost the store's reply may send the same event twice.
-        return KEEP, Move(state == "mine" and event in _TAKES, state, record, now)
+        return KEEP, Move(state == "mine" and event in _TAKES, state, record)
     if target is None:
-        return None, Move(True, state, record, now)
+        return None, Move(True, state, record)
 
     record = {"created": now, "replays": 0, "doubt": False, **record, **fields, "state": target, "due": now + after}
     if event in _TAKES:
@@ -88,4 +87,4 @@ def advance(
         record["doubt"] = bool(record["doubt"] or (state == "abandoned" and record.get("busy")))
         record.update(owner=owner, busy=True, replays=record["replays"] + (event == "claim"))
     due = (math.inf if target == "dead" else record["due"]) if space.indexed else None
-    return Row(_codec.dumps(record), due, after if target == "done" else None), Move(True, state, record, now)
+    return Row(_codec.dumps(record), due, after if target == "done" else None), Move(True, state, record)

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 from .. import _loops, _scope
@@ -50,7 +50,6 @@ class Replay:
         self.counts = Replayed()
         self.told: set[str] = set()
         self.stack = ExitStack()
-        self.runner: Any = None
 
     async def run(self, mode: Mode) -> Replayed:
         store, space, counts = self.book.store, self.book.space, self.counts
@@ -110,29 +109,27 @@ class Replay:
             if is_async and mode.is_async:
                 await send()
             elif is_async:
-                self._runner().run(send(), context=copy_context())
+                self._runner.run(send(), context=copy_context())
             else:
-                context: Context = copy_context()
-                await mode.offload(self._threads, lambda: context.run(send))
+                await mode.offload(lambda job: self._thread.submit(job), functools.partial(copy_context().run, send))
         except Exception:  # the record says how it went
             pass
         finally:
             _scope.active.reset(token)
 
+    @functools.cached_property
     def _runner(self) -> Any:
-        if self.runner is None:
-            import asyncio
+        """One loop for the whole pass, as an async function's client may be bound to it."""
+        import asyncio
 
-            self.runner = self.stack.enter_context(asyncio.Runner())
-        return self.runner
+        return self.stack.enter_context(asyncio.Runner())
 
-    def _threads(self, job: Callable[[], Any]) -> Any:
-        if self.runner is None:
-            from concurrent.futures import ThreadPoolExecutor
+    @functools.cached_property
+    def _thread(self) -> Any:
+        from concurrent.futures import ThreadPoolExecutor
 
-            self.runner = ThreadPoolExecutor(1, "retry_policy-replay")
-            self.stack.callback(self.runner.shutdown, wait=False)
-        return self.runner.submit(job)
+        self.stack.callback((pool := ThreadPoolExecutor(1, "retry_policy-replay")).shutdown, wait=False)
+        return pool
 
     async def _prepare(self, mode: Mode, lease: Lease, seen: Move) -> tuple[bool, Callable[[], Any]]:
         call = view(lease.key, seen)

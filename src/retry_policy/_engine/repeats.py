@@ -1,6 +1,5 @@
 """Giving an inner call the same key when an outer policy repeats it."""
 
-import functools
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 from .. import _codec
 from .._classify import probe, tables
 from .._errors import RetryPolicyError
+from .._names import without_partials
 from .._scope import Issued, Scope, enclosing, keyed
 
 _lock = threading.RLock()
@@ -21,6 +21,12 @@ class _Closure:
     def __init__(self, fn: FunctionType) -> None:
         self.code = fn.__code__
         self.cells = [(cell, probe.get(cell, "cell_contents")) for cell in fn.__closure__ or ()]
+
+
+def _is_client(kind: type) -> bool:
+    """A client is how a call is made, not what it does."""
+    names = (base.__name__ for base in kind.__mro__ if probe.package(base.__module__) in tables.CLIENTS)
+    return any(name.endswith(tables.CLIENT_CLASS_ENDINGS) for name in names)
 
 
 def _same(ours: Any, theirs: Any) -> bool | None:
@@ -35,7 +41,7 @@ def _same(ours: Any, theirs: Any) -> bool | None:
         return ours.code == theirs.code and _same([a for a, _ in moved], [b for _, b in moved])
     if type(ours) is MethodType:
         return _same(ours.__self__, theirs.__self__)
-    if ours is theirs or probe.package(type(ours).__module__) in tables.CLIENTS:  # a client is how, not what
+    if ours is theirs or _is_client(type(ours)):
         return True
     try:
         return None if probe.get(type(ours), "__eq__") is object.__eq__ else bool(ours == theirs)
@@ -45,8 +51,7 @@ def _same(ours: Any, theirs: Any) -> bool | None:
 
 def issue(parent: Scope, fn: Any, identity: list[Any], provide: Callable[[], str] | None) -> Issued:
     """Key an inner call: as before if it is a repeat, else by `provide`, or without that from the outer call's key."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
+    fn = without_partials(fn)
     outer = keyed(parent)
     opaque: list[Any] = [_Closure(fn) if type(fn) is FunctionType else fn]
     fingerprint = _codec.digest([outer and outer.key, [_codec.canonical(part, opaque) for part in identity]])

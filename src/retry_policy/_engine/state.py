@@ -34,24 +34,11 @@ NEW, OPEN, READY, TRIED, WAITING, DONE = Phase
 
 class State:
     __slots__ = (
-        *(
-            "plan",
-            "target",
-            "args",
-            "kwargs",
-            "mode",
-            "clock",
-            "scope",
-            "phase",
-            "began",
-            "attempts",
-            "labels",
-            "_call",
-        ),
-        *("rewinds", "issued", "forgets_key", "permits", "journal", "replayed", "on_failure", "handling"),
-        *("number", "started", "stamp", "token", "end_timeout", "cancellations"),
-        *("value", "error", "verdict", "unsafe", "wait", "reason"),
-    )
+        "_call", "args", "attempts", "began", "cancellations", "clock", "end_timeout", "error", "forgets_key",
+        "handling", "issued", "journal", "kwargs", "labels", "mode", "number", "on_failure", "permits", "phase", "plan",
+        "reason", "replayed", "rewinds", "scope", "stamp", "started", "target", "token", "unsafe", "value", "verdict",
+        "wait",
+    )  # fmt: skip
 
     def __init__(
         self, plan: Plan, target: Target, args: Args, kwargs: Kwargs, mode: Mode, scope: Scope | None = None

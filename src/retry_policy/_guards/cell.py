@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .. import _codec, _store, _validate
 from .._ambient import after_fork, logger
@@ -19,6 +19,7 @@ T = TypeVar("T")
 State = tuple[Any, ...]
 Step = Callable[..., tuple[State, T]]
 
+LONG_AGO = -1e18  # JSON has no infinity
 _STORE_RETRY = 5.0  # seconds until a store that failed is tried again
 _KEPT_FOR = 7 * 86400.0  # beyond the time that the guard itself looks back
 _OTHER_CLOCKS = 16
@@ -34,18 +35,14 @@ class Shared:
         self.down_until = 0.0
 
 
-class Identity(NamedTuple):
-    name: str | None
-    shared: Shared | None
-
-
-def identity(kind: str, name: object, store: object, memory: float) -> Identity:
+def identity(kind: str, name: object, store: object, memory: float) -> tuple[str | None, Shared | None]:
+    """A guard's checked name, and its place in the store if it has one."""
     if name is None:
         if store is not None:
             raise ValueError("store needs a name too: processes find each other's state by it")
-        return Identity(None, None)
+        return None, None
     name = _validate.text("name", name)
-    return Identity(name, None if store is None else Shared(_store.checked(store), f"{kind}/{name}", memory))
+    return name, None if store is None else Shared(_store.checked(store), f"{kind}/{name}", memory)
 
 
 class Cell:
@@ -102,9 +99,6 @@ class Cell:
             logger.info("%r is shared again", shared.space.name)
         self.offset = now - self.clock.monotonic()
         return result
-
-
-LONG_AGO = -1e18  # JSON has no infinity
 
 
 class PerClock(Generic[T]):

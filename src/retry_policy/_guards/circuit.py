@@ -69,11 +69,8 @@ class Circuit:
 
         recent = [(start, attempts + 1, failures + 1), *(bucket for bucket in past if now - bucket[0] < self.window)]
         tried, failed = sum(bucket[1] for bucket in recent), sum(bucket[2] for bucket in recent)
-        if (
-            failed >= self.failures
-            if self.failures
-            else tried >= self.min_attempts and failed / tried >= self.failure_ratio
-        ):
+        over_ratio = tried >= self.min_attempts and failed / tried >= self.failure_ratio
+        if failed >= self.failures if self.failures else over_ratio:
             return self.trip(state, now)
         return (phase, epoch, tripped, until, *recent[0], past), 0.0
 

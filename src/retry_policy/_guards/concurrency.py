@@ -13,7 +13,7 @@ class ConcurrencyLimit:
 
     def __init__(self, n: int) -> None:
         self._n = n = _validate.count("n", n)
-        self._lines = PerClock(lambda _: Line(n))
+        self._lines = PerClock(lambda _: Line(n))  # slots need no clock, but must be freed after a fork
         self._loop_threads: set[int] = set()
 
     async def _enter(self, mode: Mode, clock: Clock, deadline: float) -> tuple[Line, bool]:

@@ -66,10 +66,8 @@ class RateLimiter:
         name: str | None = None,
         store: Store | None = None,
     ) -> None:
-        limit, period = (
-            _validate.count("limit", int(limit) if type(limit) is float and limit % 1 == 0 else limit),
-            _validate.period("per", per),
-        )
+        whole = int(limit) if isinstance(limit, float) and limit % 1 == 0 else limit
+        limit, period = _validate.count("limit", whole), _validate.period("per", per)
         rule = Pace(limit, period, _validate.count("burst", burst, high=limit), cost is not None)
         self._setup(rule, f"RateLimiter({limit}, per={period:g}", cost, by, name, store)
 

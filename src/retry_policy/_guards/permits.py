@@ -94,19 +94,13 @@ class Permits:
         self.urgent = bool(last_chance and verdict and verdict.throttled and verdict.hint)
         try:
             # The pause comes before the slot is freed, or the next caller would walk into the same throttle.
+            outcome, age = _outcome(verdict), self.clock.monotonic() - started
             for limiter, tenant, _ in self.wants:
-                age = self.clock.monotonic() - started
-                if verdict and verdict.throttled:
-                    if not ambient.no_retries:
-                        await limiter._throttled(
-                            mode, self.clock, tenant, Throttle(age, verdict.hint, wait, last_chance)
-                        )
-                elif isinstance(rule := limiter._rule, Adaptive) and (
-                    not verdict or _outcome(verdict) == circuit.SUCCESS
-                ):
-                    await limiter._lane(self.clock, tenant).cell.run(mode, rule.accepted, age)
+                if verdict and verdict.throttled and not ambient.no_retries:
+                    await limiter._throttled(mode, self.clock, tenant, Throttle(age, verdict.hint, wait, last_chance))
+                elif outcome == circuit.SUCCESS and isinstance(limiter._rule, Adaptive):
+                    await limiter._lane(self.clock, tenant).cell.run(mode, limiter._rule.accepted, age)
             if breaker := self.guards.breaker:
-                outcome = _outcome(verdict) if verdict else circuit.SUCCESS
                 open_for = await breaker._record(mode, self.clock, self.ticket, outcome)
                 self.ticket = circuit.REFUSED
                 if open_for > wait + 1e-6:
@@ -133,8 +127,10 @@ class Permits:
         self.paid_until = self.clock.monotonic() + _PREPAID
 
 
-def _outcome(verdict: Verdict) -> int:
-    """What a failed attempt says of the service's health. A final status is a healthy answer; a bug says nothing."""
+def _outcome(verdict: Verdict | None) -> int:
+    """What an attempt says of the service's health. A final status is a healthy answer; a bug says nothing."""
+    if verdict is None:
+        return circuit.SUCCESS
     if verdict.throttled:
         return circuit.NEITHER
     if verdict.retry and not verdict.polling:

@@ -20,7 +20,7 @@ class _Requests(Requests):
         self.request_type = client.Request
 
     def is_simple(self, request: Any) -> bool:
-        if type(request) is not self.request_type and not isinstance(request, self.request_type):
+        if not isinstance(request, self.request_type):
             raise TypeError(
                 f"this transport is for {self.name}: httpx and httpx2 each have their own, under integrations"
             )
