@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retry_policy import exponential, fixed, retry_policy
+from retry_policy import TryAgain, exponential, fixed, retry_policy
 from retry_policy.testing import FakeClock
 from tests.support.script import Script, caught
 
@@ -129,3 +129,18 @@ def test_jitter_differs_after_a_fork():
         os._exit(0)
     os.waitpid(child, 0)
     assert float(os.read(reader, 100)) != first_wait()
+
+
+def test_a_policys_own_fake_clock_seeds_its_jitter():
+    def jittered():
+        steps = Script(TimeoutError, TryAgain(10), 1)
+        retry_policy(clock=(clock := FakeClock(3))).call(steps)
+        return clock.sleeps
+
+    assert jittered() == jittered()
+
+
+def test_the_jitter_of_a_fixed_wait():
+    assert 2.5 < max(waits(fixed(2, jitter=1), 200)) <= 3
+    assert 5.9 < max(waits(fixed(2, jitter="decorrelated"), 200)) <= 6
+    assert 20 < max(waits(fixed(2, jitter=30), 200)) <= 32

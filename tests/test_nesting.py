@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -312,3 +313,83 @@ def test_an_unkeyed_post_in_a_child_task_that_times_out_is_not_repeated(server):
             tasks.create_task(OUTER.acall(client.post, url))
 
     assert failure_of(caught(asyncio.run, job(server.url("stall,200")))).reason == "unsafe"
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_cancelled_inner_write_stops_the_outer_policy_unless_it_had_a_key(keyed, fake_clock):
+    sent = []
+
+    @retry_policy(idempotency_key=key_from_args("order") if keyed else None)
+    async def post(order):
+        async def hang(request):
+            sent.append(keyed and current_key())
+            await fake_clock.asleep(60)
+
+        await httpx.AsyncClient(transport=httpx.MockTransport(hang)).post("http://127.0.0.1")
+
+    @OUTER.replace(attempt_timeout=1, max_tries=2)
+    async def job():
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(post(1))
+
+    assert "attempt_timeout (1 s)" in str(caught(asyncio.run, job()))
+    assert len(sent) == 1 + keyed
+
+
+def test_a_cancelled_inner_read_does_not(fake_clock):
+    error = caught(asyncio.run, OUTER.replace(attempt_timeout=1).acall(OUTER.acall, fake_clock.asleep, 60))
+    assert failure_of(error).reason == "max_tries"
+
+
+def test_an_inner_policys_word_carries_through_a_wrapping_error(server):
+    post = ONCE.replace(idempotent=True)(requests.post)
+
+    def wrapped(url):
+        try:
+            return post(url)
+        except requests.ConnectionError as error:
+            raise RuntimeError from error
+
+    assert OUTER.call(wrapped, server.url("drop,200")).ok
+
+
+def test_a_callers_own_key_counts_without_a_provider(server):
+    assert OUTER.call(lambda url, idempotency_key: requests.post(url), server.url("drop,200"), "mine").ok
+
+
+def test_calls_are_told_apart_by_their_instance_and_equal_objects_are_the_same():
+    class Account:
+        def __init__(self, name):
+            self.name = name
+
+        def __eq__(self, other):
+            return self.name == other.name
+
+        def charge(self, amounts):
+            shop.send(self.name)
+
+    shop, inner = Shop(a=1, b=1, c=1), ONCE.replace(idempotency_key=lambda call: f"{call.name}-{uuid.uuid4()}")
+
+    @OUTER
+    def outer():
+        for name in "cba" if shop.seen else "abc":
+            with contextlib.suppress(TimeoutError):
+                inner.call(Account(name).charge, range(3))
+        if len(shop.seen) == 3:
+            raise TryAgain
+
+    outer()
+    assert (len(shop.seen), shop.keys("a"), shop.keys("b"), shop.keys("c")) == (6, 1, 1, 1)
+
+
+def test_derived_keys_are_the_same_in_every_release():
+    inner = retry_policy(idempotency_key=random_key)
+    assert (
+        retry_policy(idempotency_key=lambda call: "outer").call(inner.call, current_key)
+        == "23354d52-97d1-899a-8790-c1230ac53777"
+    )
+
+
+def test_unsafe_work_that_verify_rules_out_is_not_held_against_the_outer_call():
+    pay = ONCE.replace(idempotent=False, verify=lambda call: None)(Script(TimeoutError, "paid"))
+    assert OUTER.call(pay) == "paid"

@@ -178,3 +178,23 @@ def test_listeners_hear_every_policy_until_removed():
     assert dataclasses.astuple(heard[1]) == ("shop", "closed", "open")
     with pytest.raises(TypeError, match="on_attempt must be a plain function"):
         add_listener(on_attempt=asyncio.sleep)
+
+
+def test_the_note_joins_the_users_own_and_counts_from_the_calls_start(fake_clock):
+    (error := KeyError()).add_note("mine")
+    fake_clock.advance(100)
+    caught(retry_policy(backoff=fixed(2)).call, Script(TimeoutError, error))
+    assert error.__notes__ == [
+        "mine",
+        "retry_policy: gave up after 2 tries in 2.00 s: this failure is not one to retry",
+    ]
+    assert "after 1 try in" in caught(retry_policy(max_tries=1).call, Script(TimeoutError)).__notes__[0]
+
+
+def test_a_refusals_wait_is_on_the_failure(fake_clock):
+    assert failure_of(caught(retry_policy(breaker=CircuitBreaker(1)).call, Script(TimeoutError))).retry_after == 30
+
+
+def test_labels_that_fail_are_asked_once(fake_clock):
+    caught(retry_policy(labels=(labels := Script(KeyError))).call, Script(TimeoutError))
+    assert labels.calls == 1

@@ -168,3 +168,15 @@ def test_a_file_that_is_closed_during_the_wait(fake_clock):
     fake_clock.sleep = lambda seconds: file.close()
     error = caught(POLICY.call, Script(TimeoutError, "ok"), file := io.BytesIO(b"x"))
     assert (type(error), failure_of(error).reason) == (TimeoutError, "spent_argument")
+
+
+def test_one_spent_argument_among_others_ends_the_retries_without_a_wait(fake_clock):
+    def upload(files_by_name):
+        files_by_name["first"].read(), files_by_name["third"].read()
+        raise TimeoutError
+
+    for spent in ("first", "second"):
+        nested = {name: io.BytesIO(b"x" if name == spent == "first" else b"") for name in ("first", "second", "third")}
+        nested["second"].write(b"x" * (spent == "second"))
+        assert failure_of(caught(POLICY.call, upload, nested)).reason == "spent_argument"
+    assert fake_clock.sleeps == []

@@ -230,3 +230,7 @@ def test_a_hint_that_is_too_long_is_reported(options, reason, fake_clock):
         )
     assert [(failure.reason, failure.retry_after) for failure in failures] == [(reason, 60)]
     assert fake_clock.sleeps == []
+
+
+def test_a_two_digit_year_is_read_against_now():
+    assert parse_retry_after("Sunday, 01-Jan-90 00:00:10 GMT", now=3_786_912_000) == 10  # in 2090

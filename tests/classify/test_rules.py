@@ -8,9 +8,9 @@ import pytest
 import requests
 import urllib3
 
-from retry_policy import TRANSIENT, CallParked, CircuitOpenError, TryAgain, fixed, retry_policy
+from retry_policy import TRANSIENT, CallParked, CircuitBreaker, CircuitOpenError, TryAgain, fixed, retry_policy
 from retry_policy.testing import FakeClock, FakeResponse
-from tests.support.script import Script, StatusError
+from tests.support.script import Script, StatusError, caught
 
 
 def waits(step, **options):
@@ -297,3 +297,37 @@ class TestHostileObjects:
 
         with pytest.raises(Odd, match="gave up after 2 tries"):
             retry_policy(max_tries=2, backoff=fixed(0), max_time=60).call(Script(Odd))
+
+
+def test_every_predicate_counts_and_sees_each_leaf():
+    rules = [lambda error: isinstance(error, KeyError), lambda error: isinstance(error, Mine)]
+    assert retried(ExceptionGroup("", [KeyError(), Mine()]), retry_on=rules)
+
+
+def test_status_rules_end_where_they_should():
+    assert retried(FakeResponse(100), retry_on=100)
+    assert not retried(FakeResponse(500), retry_on="4xx")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_leaf_is_enough_to_make_a_group_unsafe_or_a_throttle(order):
+    post = httpx.ReadTimeout("", request=httpx.Request("POST", "http://127.0.0.1"))
+    assert not retried(ExceptionGroup("", [post, TimeoutError()][::order]))
+    breaker = CircuitBreaker(1)
+    assert waits(
+        ExceptionGroup("", [StatusError(429, {"Retry-After": "0.5"}), TimeoutError()][::order]), breaker=breaker
+    ) == [0.5]
+
+
+def test_what_the_caller_was_handling_is_not_the_attempts_failure():
+    def work():
+        raise requests.ConnectionError
+
+    for earlier, idempotent, expected in [(ConnectionRefusedError, False, []), (CallParked, None, [1])]:
+        try:
+            raise earlier
+        except earlier:
+            caught(
+                retry_policy(max_tries=2, clock=(clock := FakeClock()), backoff=fixed(1), idempotent=idempotent)(work)
+            )
+        assert clock.sleeps == expected

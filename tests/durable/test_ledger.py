@@ -205,3 +205,20 @@ class TestVerify:
 
         policy = retry_policy(verify=verify, idempotency_key=lambda call: "k")
         assert asyncio.run(policy.acall(pay, 7)) == ({"order": 7}, "k", "k")
+
+
+def test_once_verify_has_ruled_the_work_out_the_key_is_free(store):
+    caught(once(store, Script(TimeoutError), max_tries=1, verify=lambda call: None))
+    assert once(store, Script("paid"))() == "paid"
+
+
+def test_a_wrong_answer_from_verify_is_named_and_the_error_has_the_key(store, caplog):
+    caught(once(store, Script(TimeoutError)))
+    error = caught(once(store, Script("paid"), verify=lambda call: False))
+    assert (type(error), error.key, "may have been applied" in str(error)) == (LedgerError, "k", True)
+    assert "verify must return Applied(value) or None, not bool" in caplog.text
+
+
+def test_a_call_may_have_others_inside_it():
+    policy = retry_policy(ledger=Ledger(MemoryStore()))
+    assert policy.call(lambda idempotency_key: policy.call(lambda idempotency_key: 1, "inner"), "outer") == 1
