@@ -393,3 +393,15 @@ def test_derived_keys_are_the_same_in_every_release():
 def test_unsafe_work_that_verify_rules_out_is_not_held_against_the_outer_call():
     pay = ONCE.replace(idempotent=False, verify=lambda call: None)(Script(TimeoutError, "paid"))
     assert OUTER.call(pay) == "paid"
+
+
+@pytest.mark.parametrize(("step", "reason"), [("hang", "unsafe"), (ConnectionRefusedError, "max_tries")])
+def test_unsafe_work_stops_the_outer_policy_while_it_runs_but_not_between_its_tries(step, reason, fake_clock):
+    async def pay():
+        await fake_clock.asleep(60 * (Script(step)() == "hang"))
+
+    @OUTER.replace(attempt_timeout=1)
+    async def job():
+        await asyncio.shield(retry_policy(idempotent=False, backoff=fixed(60)).acall(pay))
+
+    assert failure_of(caught(asyncio.run, job())).reason == reason

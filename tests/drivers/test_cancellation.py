@@ -231,3 +231,22 @@ def test_a_coroutine_that_is_dropped_half_way_cleans_up(options):
     del task
     gc.collect()
     assert policy.call(int) == 0
+
+
+def test_an_earlier_cancellation_that_was_dealt_with_does_not_stop_later_attempts():
+    async def work():
+        if script() == "home-made timeout":
+            try:
+                raise asyncio.CancelledError
+            except asyncio.CancelledError:
+                raise ConnectionError from None
+
+    async def main():
+        asyncio.current_task().cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(0)
+        await POLICY.acall(work)
+
+    script = Script(TimeoutError, "home-made timeout", "ok")
+    asyncio.run(main())
+    assert script.calls == 3

@@ -222,3 +222,8 @@ def test_a_wrong_answer_from_verify_is_named_and_the_error_has_the_key(store, ca
 def test_a_call_may_have_others_inside_it():
     policy = retry_policy(ledger=Ledger(MemoryStore()))
     assert policy.call(lambda idempotency_key: policy.call(lambda idempotency_key: 1, "inner"), "outer") == 1
+
+
+def test_a_hasty_no_from_verify_leaves_the_outcome_unknown(store):
+    caught(once(store, Script(TimeoutError), max_time=0.5, verify=lambda call: None))
+    assert type(caught(once(store, Script("paid")))) is LedgerError

@@ -281,3 +281,9 @@ def test_an_idle_night_does_not_slow_an_adaptive_limiter(fake_clock):
             policy.replace(max_tries=1).call(Script(step))
     policy.call(int)
     assert fake_clock.sleeps[-1] < 0.3
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_an_adaptive_limiter_loses_no_row_to_probing_with_one_worker(kind, caplog):
+    caplog.set_level(logging.ERROR, "retry_policy")
+    assert Job(kind, 300, 60, workers=1, hints=False).run(paced(RateLimiter.adaptive()))[1] == 0
