@@ -26,7 +26,7 @@ class Backoff:
         if jitter == "decorrelated":
             return min(self.cap, random.uniform(self.initial, 3 * max(previous or 0, self.initial)))
         try:
-            wait = min(self.cap, self.initial * self.factor ** (number - 1))
+            wait = self.initial if self.factor == 1.0 else min(self.cap, self.initial * self.factor ** (number - 1))
         except OverflowError:
             wait = self.cap if self.initial else 0.0
         if jitter is None:

@@ -118,7 +118,8 @@ class Target:
 
     @property
     def name(self) -> str:
-        self._name = self._name or full_name(self.fn)
+        if self._name is None:
+            self._name = full_name(self.fn)
         return self._name
 
     @property
@@ -170,7 +171,8 @@ class Target:
         """The streams among the arguments. Searching all containers is too slow for calls that succeed."""
         if isinstance(fn := self.fn, functools.partial):
             return Target(fn.func).uploads(fn.args + args, fn.keywords | kwargs, deep)
-        values = (*args, *kwargs.values()) if kwargs else args
+        if not (values := (*args, *kwargs.values()) if kwargs else args):
+            return ()
         if deep or _streams.FILES in kwargs or self.declares(_streams.FILES):
             found = list(_streams.find(values))
         else:

@@ -43,6 +43,11 @@ def best(loops, seconds=0.02, rounds=15):
     return asyncio.run(main())
 
 
+def resident():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * 4096
+
+
 def table(header, rows):
     print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     for row in rows:

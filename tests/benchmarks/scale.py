@@ -15,7 +15,7 @@ import tenacity
 
 from retry_policy import CircuitBreaker, ConcurrencyLimit, RateLimiter, RetryBudget, exponential, fixed, retry_policy
 from retry_policy.testing import FakeClock
-from tests.benchmarks.measure import table
+from tests.benchmarks.measure import resident, table
 from tests.support.simulation import VirtualLoop, outage
 
 WAITERS = {
@@ -25,11 +25,6 @@ WAITERS = {
     "tenacity": tenacity.retry(wait=tenacity.wait_fixed(600)),
     "stamina": stamina.retry(on=OSError, wait_initial=600, wait_max=600, timeout=None),
 }
-
-
-def resident():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * 4096
 
 
 async def waiting_megabytes(name, count):

@@ -7,7 +7,6 @@ import multiprocessing
 import sqlite3
 import tempfile
 import time
-import tracemalloc
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +17,7 @@ import pyrate_limiter
 
 from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, key_from_args, retry_policy
 from retry_policy.stores import RedisStore, SQLiteStore
-from tests.benchmarks.measure import best, loop_of, table
+from tests.benchmarks.measure import best, loop_of, resident, table
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 
@@ -119,16 +118,24 @@ def keeping_the_limit(places):
 
 
 def recorded(places):
-    db = sqlite3.connect(places["SQLite"] + "bare", isolation_level=None)
+    db = sqlite3.connect(places["SQLite"] + "bare", isolation_level=None, check_same_thread=False)
+    insert, delete = "INSERT INTO calls VALUES (?, ?)", "DELETE FROM calls WHERE id = ?"
     db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE calls (id PRIMARY KEY, body)")
 
     def two_commits():
-        db.execute("INSERT INTO calls VALUES (?, ?)", (key := uuid.uuid4().hex, "x" * 300))
-        db.execute("DELETE FROM calls WHERE id = ?", (key,))
+        db.execute(insert, (key := uuid.uuid4().hex, "x" * 300))
+        db.execute(delete, (key,))
+
+    async def two_commits_in_a_thread():
+        await asyncio.to_thread(db.execute, insert, (key := uuid.uuid4().hex, "x" * 300))
+        await asyncio.to_thread(db.execute, delete, (key,))
 
     async def async_nothing(order): ...
 
-    loops = {"two bare SQLite commits": loop_of(two_commits)}
+    loops = {
+        "two bare SQLite commits": loop_of(two_commits),
+        "the same, async, in a thread": loop_of(two_commits_in_a_thread),
+    }
     for title, where in places.items():
         store = opened(where)
         queued = retry_policy(pending=PendingQueue(store))
@@ -153,11 +160,10 @@ def replays(places):
 
             for order in range(count):
                 send(order)
-            down.clear(), tracemalloc.start()
-            start = time.perf_counter()
+            down.clear()
+            start, before = time.perf_counter(), resident()
             assert queue.replay().sent == count
-            yield f"{title}, {count:,}", f"{time.perf_counter() - start:.1f}", tracemalloc.get_traced_memory()[1] / 1000
-            tracemalloc.stop()
+            yield f"{title}, {count:,}", f"{time.perf_counter() - start:.1f}", (resident() - before) / 1000
 
 
 async def longest_tick(where):
@@ -193,7 +199,7 @@ def main():
         table(header, permits(places))
         table(["Sharing one limiter", "Limit a second", "Busiest second", "Time over least"], keeping_the_limit(places))
         table(["A call that succeeds", "µs", "Over two commits"], recorded(places))
-        table(["Replay", "Seconds", "Peak kB"], replays(places))
+        table(["Replay", "Seconds", "Growth in memory, kB"], replays(places))
         print(
             f"\nLongest 1 ms tick of a loop whose store is locked: {asyncio.run(longest_tick(places['SQLite'])):.1f} ms"
         )

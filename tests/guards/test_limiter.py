@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import json
 import logging
 import threading
 import time
@@ -97,7 +96,7 @@ def test_the_log_of_a_large_limit_stays_small():
     state = rule.initial
     for step in range(30_000):
         state, _ = rule.take(state, step / 10_000, 1, True)
-    assert len(json.dumps(state)) < 10_000
+    assert len(state[3]) <= 10
 
 
 def test_waiters_go_in_order_and_a_cancelled_one_wastes_nothing(run, fake_clock):

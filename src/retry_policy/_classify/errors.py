@@ -73,12 +73,16 @@ def _walk(error: Any, boundary: BaseException | None, clock: Clock, verdict: Ver
         elif isinstance(error, tables.BUGS):
             verdict.transient = verdict.transient and not explicit
             return
-        inner = [probe.get(error, name) for name in ("__cause__", *(tables.INNER_ERROR_ATTRIBUTES if kind else ()))]
-        cause = next((item for item in inner if isinstance(item, BaseException)), None)
+        cause = _cause(error, tables.INNER_ERROR_ATTRIBUTES if kind else ())
         explicit = cause is not None
         error = cause if explicit or not wrapped else probe.get(error, "__context__")
         if error is None or error is boundary:
             return
+
+
+def _cause(error: BaseException, attributes: tuple[str, ...]) -> BaseException | None:
+    inner = (probe.get(error, name) for name in ("__cause__", *attributes))
+    return next((item for item in inner if isinstance(item, BaseException)), None)
 
 
 def _read_status(error: Any, clock: Clock, verdict: Verdict) -> bool:

@@ -83,11 +83,13 @@ def host(url: Any) -> str | None:
 def chain(error: BaseException, boundary: BaseException | None) -> list[BaseException]:
     """The error and all that led to it, short of the exception that the caller was already handling."""
     links = [error]
+    if _cause(error) is None and _context(error) is None:
+        return links
     for link in links:
         for earlier in (_cause(link), _context(link)):
             if earlier is None or earlier is boundary or len(links) >= MAX_LINKS:
                 continue
-            if not any(earlier is seen for seen in links):
+            if id(earlier) not in map(id, links):
                 links.append(earlier)
     return links
 

@@ -104,7 +104,7 @@ class Run(State):
             self._prepare()
             self.phase = READY
             return True
-        if self.phase is TRIED and self.error is None and type(self.value) in plain and not ambient.on_attempt:
+        if self.phase is TRIED and type(self.value) in plain and not ambient.on_attempt:
             ending.done(self)
             return True
         return False
@@ -112,7 +112,7 @@ class Run(State):
     def proceed(self) -> bool:
         """`advance`, for sync drivers."""
         self.handling = sys.exception()
-        return self.phase is READY if self._at_once() else complete(self.advance())
+        return self.phase is READY if self.error is None and self._at_once() else complete(self.advance())
 
     async def advance(self) -> bool:
         """Do all that comes before the next attempt. False if there is none."""
@@ -238,9 +238,10 @@ class Run(State):
         plan, verdict = self.plan, self.verdict
         if plan.guards or plan.durable or plan.verify or self.rewinds or (verdict and verdict.response is not None):
             return False
-        if remaining(self.scope) == math.inf:
-            self.value = self.error = self.verdict = None
-        return self.verdict is None
+        if remaining(self.scope) != math.inf:
+            return False
+        self.value = self.error = self.verdict = None
+        return True
 
     async def _let_go(self) -> None:
         """Before a wait, let go of what the failed attempt holds: its connection, and its frames' variables."""

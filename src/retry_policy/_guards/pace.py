@@ -55,9 +55,13 @@ class Pace:
             for _, last, amount in log if excess > 1e-9 else ():
                 if (excess := excess - amount) <= 1e-9:
                     return state, last + self.memory - now
-            # Entries (first, last, amount) merge when close, which bounds the log and errs on the safe side.
-            first, last, amount = log.pop() if log and now - log[-1][0] < self.memory / 200 else (now, now, 0)
-            log.append((first, max(last, now), amount + cost))
+            # Entries (first, last, amount) merge if close or slight, which bounds the log and errs on the safe side.
+            first, last, amount = log[-1] if log else (LONG_AGO, now, 0)
+            age = (now - first) / self.memory
+            if age < 1 / 200 or (age < 1 / 8 and amount + cost <= self.limit / 200):
+                log[-1] = first, max(last, now), amount + cost
+            else:
+                log.append((now, now, cost))
         if not spend:
             return state, 0.0
         return (due + cost * self.interval, resume, left - cost if left > cost else 0.0, log), 0.0

@@ -36,7 +36,7 @@ end
 return found
 """
 _TIME_IS_FRESH = 5.0  # seconds for which the server's last word on the time is carried forward
-_REMEMBERED_ROWS, _REMEMBERED_SIZE = 1024, 8192
+_REMEMBERED_ROWS, _REMEMBERED_SIZE = 1024, 16384
 
 
 class RedisStore(Store):
