@@ -50,7 +50,8 @@ class Store(ABC):
     def update(self, space: Space, key: str, step: Step[T]) -> T:
         """Atomically apply `step(value, now)` to one row, and return the second half of what it returns.
 
-        The first half is the new row, `None` to delete it, or `KEEP`. `step` may be run more than once.
+        The first half is the new row, `None` to delete it, or `KEEP`. `step` may be run more than once,
+        first on a guess at the value, so it must accept `None` and do nothing else.
         """
 
     @abstractmethod

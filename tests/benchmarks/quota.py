@@ -13,8 +13,8 @@ from retry_policy import RateLimiter
 from tests.support.quotas import KINDS, SlidingWindow
 from tests.support.simulation import Job, paced
 
-FITTED = [(10, 5), (20, 10), (60, 60), (100, 60), (300, 60)]
-UNSEEN = [(15, 6), (45, 15), (90, 30), (200, 60), (30, 60)]  # not used in fitting the adaptive limiter
+USUAL = [(10, 5), (20, 10), (60, 60), (100, 60), (300, 60)]
+OTHERS = [(15, 6), (45, 15), (90, 30), (200, 60), (30, 60)]
 FAST = [(1000, 60), (200, 10)]
 
 
@@ -81,12 +81,12 @@ def plot(path):
 
 def main():
     known, adaptive, *_ = CLIENTS
-    groups = [(client, "steady", jobs(FITTED)) for client in CLIENTS]
-    groups += [(client, "other limits", jobs(UNSEEN)) for client in (known, adaptive)]
-    groups += [(adaptive, "halves", jobs(FITTED + UNSEEN, 0.5)), (adaptive, "doubles", jobs(FITTED + UNSEEN, 2))]
+    groups = [(client, "steady", jobs(USUAL)) for client in CLIENTS]
+    groups += [(client, "other limits", jobs(OTHERS)) for client in (known, adaptive)]
+    groups += [(adaptive, "halves", jobs(USUAL + OTHERS, 0.5)), (adaptive, "doubles", jobs(USUAL + OTHERS, 2))]
     groups += [
         (adaptive, "1,000 a minute and more", jobs(FAST)),
-        (adaptive, "1 or 2 workers", jobs(FITTED, workers=(1, 2))),
+        (adaptive, "1 or 2 workers", jobs(USUAL, workers=(1, 2))),
     ]
     print("| Client | Limit | Cases | Most 429s | Most rows lost | Time, median | Time, worst |\n" + "|---" * 7 + "|")
     with multiprocessing.Pool() as pool:

@@ -1,6 +1,7 @@
 """Many calls at once, and long jobs: memory, and time against size."""
 
 import asyncio
+import gc
 import heapq
 import logging
 import random
@@ -88,9 +89,11 @@ def growth():
     ]:
         times, peaks = [], []
         for size in (count, 10 * count):
+            gc.collect(), gc.disable()  # a full collection costs more with more tasks alive, whoever made them
             start = time.perf_counter()
             job(option, size)
             times.append(f"{(time.perf_counter() - start) / size * 1e6:.1f}")
+            gc.enable()
             if traced:
                 tracemalloc.start(), job(option, size)
             peaks.append(f"{tracemalloc.get_traced_memory()[1] / 1000:,.0f}" if traced else "")

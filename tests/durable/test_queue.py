@@ -60,7 +60,7 @@ class Shop:
 
     def edit(self, id, change):
         def step(value, now):
-            return Row(change if isinstance(change, str) else json.dumps(json.loads(value) | change), 0), None
+            return Row(change if isinstance(change, str) else json.dumps(json.loads(value or "{}") | change), 0), None
 
         self.queue._book.store.update(self.queue._book.space, id, step)
 

@@ -28,13 +28,17 @@ def drive(run: Run) -> Any:
     return run.outcome()
 
 
+async def attempt_async(run: Run, first: Any = None) -> None:
+    with run:
+        work = first or run.target.fn(*run.args, **run.kwargs)
+        run.value = await work if type(work) is CoroutineType or inspect.isawaitable(work) else work
+
+
 async def drive_async(run: Run, first: Any = None) -> Any:
     try:
         while await run.advance():
-            with run:
-                work, first = first or run.target.fn(*run.args, **run.kwargs), None
-                run.value = await work if type(work) is CoroutineType or inspect.isawaitable(work) else work
-            work = None
+            attempt, first = attempt_async(run, first), None
+            await attempt
     finally:
         if first is not None:  # refused before it could start
             first.close()

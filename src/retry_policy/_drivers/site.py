@@ -14,12 +14,13 @@ from .._ambient import ambient
 from .._classify.responses import is_deferred, ordinary, plain, status_of
 from .._durable.book import Lease
 from .._engine.run import Run
+from .._engine.state import RESTED
 from .._options import Plan
 from .._scope import Scope, active
 from .._streams import FILES, has_stream, inert
 from .._target import ASYNC_KINDS, Args, Kind, Kwargs, Target
 from .._waiting import AWAITING, BLOCKING, Mode
-from .functions import dispatch, drive, drive_async, hand_over
+from .functions import attempt_async, dispatch, drive, drive_async, hand_over
 
 
 class Site:
@@ -209,6 +210,13 @@ def wrap_coroutine(site: Site) -> Callable[..., Any]:
                     active.reset(token)
                 except ValueError:  # the collector is closing this coroutine, from another context
                     pass
-        return await drive_async(run)
+        # This frame does the waiting itself: two more under it would add a fifth to what each waiting call holds.
+        while await run.advance(sleep=False):
+            try:
+                await (run.mode.sleep(run.clock, run.wait) if run.phase is RESTED else attempt_async(run))
+            except BaseException as error:
+                run.abandon(error)
+                raise
+        return run.outcome()
 
     return wrapper

@@ -14,6 +14,16 @@ KEPT_ATTEMPTS = 100
 _HOPELESS = ("final", "unsafe", "spent_argument")  # no fallback, and no replay
 
 
+class _NoLabels(dict[str, Any]):
+    """All attempts without labels share one of these, to save memory."""
+
+    def __setitem__(self, name: str, value: object) -> None:
+        raise TypeError("set labels with the policy's labels option")
+
+
+_NO_LABELS = _NoLabels()
+
+
 def record(run: State, duration: float) -> Attempt:
     plan, verdict = run.plan, run.verdict
     if plan.labels is not None and run.labels is None:
@@ -39,7 +49,7 @@ def record(run: State, duration: float) -> Attempt:
         run.scope.key,
         hint,
         None,
-        run.labels or {},
+        run.labels or _NO_LABELS,
     )
     if run.attempts is None:
         run.attempts = [attempt]

@@ -26,7 +26,7 @@ from .._guards.permits import Permits
 from .._scope import active, remaining
 from .._waiting import Mode, complete, start_timeout
 from . import decide, ending, repeats, report, safety, tracebacks
-from .state import DONE, NEW, OPEN, READY, TRIED, WAITING, State
+from .state import DONE, NEW, OPEN, READY, RESTED, TRIED, WAITING, State
 
 
 class Run(State):
@@ -114,8 +114,11 @@ class Run(State):
         self.handling = sys.exception()
         return self.phase is READY if self.error is None and self._at_once() else complete(self.advance())
 
-    async def advance(self) -> bool:
-        """Do all that comes before the next attempt. False if there is none."""
+    async def advance(self, sleep: bool = True) -> bool:
+        """Do all that comes before the next attempt. False if there is none.
+
+        Without `sleep`, stop at a wait, in the phase RESTED: the driver waits, and calls again.
+        """
         self.handling = sys.exception()
         try:
             if self.phase is NEW:
@@ -127,7 +130,11 @@ class Run(State):
             if self.phase is WAITING and not self._forget_failure():
                 await self._let_go()
             if self.phase is WAITING:
+                self.phase = RESTED
+                if not sleep:
+                    return True
                 await self.mode.sleep(self.clock, self.wait)
+            if self.phase is RESTED:
                 self.phase = OPEN
                 if self.verdict is not None:
                     await self._think_again()

@@ -26,10 +26,11 @@ class Phase(enum.Enum):
     READY = enum.auto()
     TRIED = enum.auto()
     WAITING = enum.auto()
+    RESTED = enum.auto()  # the wait is over, or the driver has been left to do it
     DONE = enum.auto()
 
 
-NEW, OPEN, READY, TRIED, WAITING, DONE = Phase
+NEW, OPEN, READY, TRIED, WAITING, RESTED, DONE = Phase
 
 
 class State:

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from .. import _validate
 from .._errors import StoreError
-from .._store import FORMAT, KEEP, Space, Step, Store, T
+from .._store import FORMAT, KEEP, Row, Space, Step, Store, T
 
 _APPLICATION_ID = 0x52747279  # "Rtry"
 _SCHEMA = (
@@ -47,6 +47,15 @@ class SQLiteStore(Store):
 
     def update(self, space: Space, key: str, step: Step[T]) -> T:
         def change(db: sqlite3.Connection) -> T:
+            if space.indexed:  # most of a queue's keys are new, and then one statement is enough
+                row, result = step(None, time.time())
+                query = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, NULL, ?)"
+                if (
+                    type(row) is Row
+                    and not row.ttl
+                    and db.execute(query, (space.name, key, row.due, row.value)).rowcount
+                ):
+                    return result
             db.execute("BEGIN IMMEDIATE")
             old = db.execute(
                 "SELECT value, expires FROM rows WHERE space = ? AND key = ?", (space.name, key)
