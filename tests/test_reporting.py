@@ -198,3 +198,11 @@ def test_a_refusals_wait_is_on_the_failure(fake_clock):
 def test_labels_that_fail_are_asked_once(fake_clock):
     caught(retry_policy(labels=(labels := Script(KeyError))).call, Script(TimeoutError))
     assert labels.calls == 1
+
+
+@pytest.mark.parametrize("method", ["update", "__ior__", "setdefault", "__setitem__"])
+def test_a_hook_cannot_put_labels_on_other_calls(method):
+    arguments = [{"order": 1}] if method in ("update", "__ior__") else ["order", 1]
+    retry_policy(on_attempt=lambda attempt: getattr(attempt.labels, method)(*arguments)).call(int)
+    retry_policy(on_attempt=(attempts := []).append).call(int)
+    assert attempts[0].labels == {}

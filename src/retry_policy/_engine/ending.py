@@ -1,7 +1,7 @@
 """The ways in which a call ends, and the telling of it."""
 
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from .. import _scope
 from .._ambient import ambient, log_callback_error
@@ -17,8 +17,10 @@ _HOPELESS = ("final", "unsafe", "spent_argument")  # no fallback, and no replay
 class _NoLabels(dict[str, Any]):
     """All attempts without labels share one of these, to save memory."""
 
-    def __setitem__(self, name: str, value: object) -> None:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("set labels with the policy's labels option")
+
+    __setitem__ = __ior__ = setdefault = update = _refuse
 
 
 _NO_LABELS = _NoLabels()
