@@ -127,6 +127,11 @@ class Target:
         self._parameters = self._parameters or parameters_of(self.fn)
         return self._parameters
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether it is async, or is known to return its work undone."""
+        return self.kind is Kind.COROUTINE or self.defers is not None
+
     def declares(self, name: str) -> bool:
         fn = self.fn
         if type(fn) is FunctionType and not fn.__dict__ and name not in fn.__code__.co_varnames:

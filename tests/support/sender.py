@@ -21,7 +21,7 @@ from retry_policy import (
 from retry_policy.stores import RedisStore, SQLiteStore
 
 where = os.environ["STORE"]
-store = RedisStore(where, prefix=os.environ.get("PREFIX", "retry_policy")) if "://" in where else SQLiteStore(where)
+store = RedisStore(where) if "://" in where else SQLiteStore(where)
 queue = PendingQueue(store, lease=0.3, max_replays=1000)
 
 

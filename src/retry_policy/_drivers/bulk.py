@@ -1,6 +1,7 @@
 """The drivers for `map` and `amap`."""
 
 import contextvars
+import dataclasses
 import inspect
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
@@ -32,8 +33,7 @@ class _Row:
     def raised(self, error: Exception) -> Outcome[Any, Any]:
         # The row's own error may be bad input that was refused before any attempt, or come from the fallback.
         known = self.failures.pop() if self.failures else Failure(self.run.target.name, "final", ())
-        facts = known.name, known.reason, known.attempts, known.retry_after, known.key
-        return Outcome(self.item, False, None, Failure(*facts, error, known.result, known.call))
+        return Outcome(self.item, False, None, dataclasses.replace(known, error=error))
 
 
 def _one(site: Site, item: Any) -> Outcome[Any, Any]:

@@ -76,7 +76,8 @@ def _deferred(run: Run, work: type, first: Any = None) -> Any:
         return generators.resume(run, first)
     if work is AsyncGeneratorType:
         return generators.resume_async(run, first)
-    return (_Entering if hasattr(work, "__aenter__") else lambda coroutine: coroutine)(drive_async(run, first))
+    coroutine = drive_async(run, first)
+    return _Entering(coroutine) if hasattr(work, "__aenter__") else coroutine
 
 
 def dispatch(run: Run) -> Any:

@@ -63,7 +63,7 @@ class Site:
         return run
 
     def _resend(self, plan: Plan, args: Args, kwargs: Kwargs, lease: Lease) -> Any:
-        is_async = self.target.kind is Kind.COROUTINE or self.target.defers is not None
+        is_async = self.target.is_awaited
         run = Run(plan, self.target, args, kwargs, AWAITING if is_async else BLOCKING)
         run.replayed = lease
         return drive_async(run) if is_async else drive(run)

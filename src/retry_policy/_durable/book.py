@@ -118,7 +118,8 @@ class Lease:
             if not self.ending:
                 self.ending, self.held = (event, after, fields), False
                 try:
-                    self.beat() if self.record else None
+                    if self.record:
+                        self.beat()
                 except StoreError as error:
                     logger.warning("a record in %r could not be updated yet: %s", self.book.space.name, error)
 

@@ -13,7 +13,7 @@ from .._ambient import logger
 from .._clock import Clock
 from .._codec import Changed
 from .._names import loaded_module, module_name, printable
-from .._target import Args, Kind, Kwargs, Target
+from .._target import Args, Kwargs, Target
 from .._waiting import Mode
 from .book import Book, Lease
 from .records import Move
@@ -134,7 +134,7 @@ class Replay:
     async def _prepare(self, mode: Mode, lease: Lease, seen: Move) -> tuple[bool, Callable[[], Any]]:
         call = view(lease.key, seen)
         target, resend = self._sender(call.function)
-        is_async = target.kind is Kind.COROUTINE or target.defers is not None
+        is_async = target.is_awaited
         if is_async and not mode.is_async and _loops.current():
             raise TypeError("replay can't send an async function's calls from inside an event loop: await areplay")
         try:
