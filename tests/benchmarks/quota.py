@@ -14,7 +14,7 @@ from tests.support.quotas import KINDS, SlidingWindow
 from tests.support.simulation import Job, paced
 
 USUAL = [(10, 5), (20, 10), (60, 60), (100, 60), (300, 60)]
-OTHERS = [(15, 6), (45, 15), (90, 30), (200, 60), (30, 60)]
+OTHERS = [(12, 7), (35, 20), (75, 45), (130, 40), (250, 55)]  # held out: never fit the adaptive limiter on these
 FAST = [(1000, 60), (200, 10)]
 
 
