@@ -155,13 +155,21 @@ def test_a_streams_own_method_is_not_an_upload():
     assert Socket().fetch() == "ok"
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("wb", b"head-{}"), ("w+b", b"head-{}"), ("ab", b"head-cut off")])
-def test_a_download_leaves_nothing_of_a_failed_attempt_or_is_not_retried(mode, expected, tmp_path):
-    chunks, script = [b"{}", b"cut off"], Script(TimeoutError, "ok")
-    with open(tmp_path / "download", mode) as file, contextlib.suppress(TimeoutError):
+@pytest.mark.parametrize("mode", ["wb", "w+b", "ab"])
+def test_a_file_that_a_failed_attempt_wrote_to_is_left_as_it_is(mode, tmp_path):
+    script = Script(TimeoutError, "ok")
+    with open(tmp_path / "download", mode) as file:
         file.write(b"head-")
-        POLICY.call(lambda out: out.write(chunks.pop()) and script(), file)
-    assert (tmp_path / "download").read_bytes() == expected
+        error = caught(POLICY.call, lambda out: out.write(b"cut off") and script(), file)
+    assert (failure_of(error).reason, (tmp_path / "download").read_bytes()) == ("spent_argument", b"head-cut off")
+
+
+@pytest.mark.parametrize("mode", ["w", "w+", "a"])
+def test_what_others_write_during_the_wait_is_kept(mode, tmp_path, fake_clock):
+    fake_clock.sleep = lambda seconds: file.write("theirs")
+    with open(tmp_path / "rows", mode) as file, contextlib.suppress(TimeoutError):
+        POLICY.call(Script(TimeoutError, "ok"), file)
+    assert (tmp_path / "rows").read_text() == "theirs"
 
 
 def test_a_file_that_is_closed_during_the_wait(fake_clock):

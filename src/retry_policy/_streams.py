@@ -107,10 +107,10 @@ def _unstarted(generator: Any) -> bool:
 
 def _seek(stream: Any, position: int, size: int | None) -> bool:
     try:
-        if size is not None and stream.tell() > size:  # the attempt wrote to it, and the next may write less
-            if "a" in str(getattr(stream, "mode", "")):
-                return False  # others may have appended too
-            stream.truncate(size)
+        if size is not None and _size(stream, stream.tell()) != size:
+            return False  # it has been written to, perhaps by other calls
+        if size is not None and not stream.readable():
+            return bool(stream.tell() == position)
         stream.seek(position)
     except Exception:
         return False
