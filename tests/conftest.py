@@ -5,7 +5,6 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from retry_policy._ambient import ambient
 from retry_policy.stores import MemoryStore, RedisStore, SQLiteStore
 from tests.support.drivers import LOOPS
 from tests.support.redis_server import RedisServer
@@ -16,12 +15,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["no_proxy"] = "127.0.0.1,localhost"
-
-
-@pytest.fixture(autouse=True)
-def fresh_process_state():
-    """An earlier test's keyed policy must not decide which path this test's calls take."""
-    ambient.tracking = False
 
 
 @pytest.fixture(scope="session")

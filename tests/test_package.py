@@ -62,7 +62,7 @@ def imports():
 def test_imports_point_one_way():
     import graphlib
 
-    layers = "_classify _durable _guards _options _overrides _engine _drivers _policy stores testing integrations _cli"
+    layers = "_classify _callables _guards _durable _options _call _drivers _policy stores testing integrations _cli"
     rank = {name: index for index, name in enumerate([*layers.split(), "__init__", "__main__"], 1)}
     graph = dict(imports())
     assert [(a, b) for a, found in graph.items() for b in found if rank.get(b[0], 0) > rank.get(a[0], 0)] == []

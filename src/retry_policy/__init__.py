@@ -1,24 +1,53 @@
 """A retry decorator that is right for HTTP by default, sync or async."""
 
-from ._ambient import add_listener
+import importlib
+from typing import TYPE_CHECKING
+
 from ._backoff import exponential, fixed
+from ._call.endings import failure_of
 from ._classify.hints import parse_retry_after
 from ._classify.rules import TRANSIENT
-from ._clock import Clock
-from ._durable.ledger import Ledger
-from ._durable.queue import PendingQueue
-from ._durable.view import PendingCall
-from ._engine.report import failure_of
 from ._errors import CallParked, CircuitOpenError, LedgerError, LimitError, RetryPolicyError, StoreError, TryAgain
 from ._events import Applied, Attempt, BreakerChange, Call, Failure, Outcome
-from ._guards.breaker import CircuitBreaker
-from ._guards.budget import RetryBudget
-from ._guards.concurrency import ConcurrencyLimit
-from ._guards.limiter import RateLimiter
-from ._keys import key_from_args, random_key
-from ._overrides import configure
+from ._options.configure import configure
 from ._policy import RetryPolicy, policy_from, retry_policy
+from ._runtime.ambient import add_listener
+from ._runtime.clock import Clock
 from ._scope import current_key, time_left
+
+# Loaded on first use, so that a program that only retries does not pay for them.
+_MODULES = {
+    "CircuitBreaker": "._guards.breaker",
+    "ConcurrencyLimit": "._guards.concurrency",
+    "Ledger": "._durable.ledger",
+    "PendingCall": "._durable.view",
+    "PendingQueue": "._durable.queue",
+    "RateLimiter": "._guards.limiter",
+    "RetryBudget": "._guards.budget",
+    "key_from_args": "._keys",
+    "random_key": "._keys",
+}
+
+if TYPE_CHECKING:
+    from ._durable.ledger import Ledger
+    from ._durable.queue import PendingQueue
+    from ._durable.view import PendingCall
+    from ._guards.breaker import CircuitBreaker
+    from ._guards.budget import RetryBudget
+    from ._guards.concurrency import ConcurrencyLimit
+    from ._guards.limiter import RateLimiter
+    from ._keys import key_from_args, random_key
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(_MODULES[name], __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})
+
 
 __all__ = [
     "TRANSIENT",

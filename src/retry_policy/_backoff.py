@@ -7,14 +7,16 @@ from random import Random
 from typing import Literal
 
 from . import _validate
-from ._ambient import ambient
 from ._events import Attempt
+from ._runtime.ambient import ambient
 
 Jitter = Literal["full", "equal", "decorrelated"] | float | timedelta | None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Backoff:
+    """A schedule made by `fixed` or `exponential`."""
+
     initial: float
     factor: float
     cap: float

@@ -16,12 +16,14 @@ from . import _validate
 from ._durable.queue import PendingQueue, queues
 from ._durable.view import PendingCall, Replayed
 from ._errors import RetryPolicyError, StoreError
-from ._names import printable
-from ._store import Store
+from ._runtime.logs import printable
+from ._storage.store import Store
 from .stores import RedisStore, SQLiteStore
 
 
 class _Parser(argparse.ArgumentParser):
+    """Keeps URLs out of its error messages."""
+
     def error(self, message: str) -> NoReturn:
         super().error(printable(re.sub(r"://[^\s']*", "://...", message)))  # a misplaced URL may hold a password
 
@@ -137,7 +139,9 @@ def _replay(options: argparse.Namespace) -> None:
     chosen = [
         queue
         for queue in queues
-        if queue._senders and options.queue in (None, queue._book.name) and address in (None, queue._book.store.address)
+        if queue._senders
+        and options.queue in (None, queue._records.name)
+        and address in (None, queue._records.store.address)
     ]
     if not chosen:
         raise ValueError(

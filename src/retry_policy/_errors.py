@@ -21,6 +21,8 @@ class RetryPolicyError(Exception):
         retry_after: Seconds until another call may go through, if that is known.
     """
 
+    _reason: Reason = "final"  # what a call ends with when a guard raises this
+
     def __init__(self, message: str = "", retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
@@ -29,11 +31,17 @@ class RetryPolicyError(Exception):
 class CircuitOpenError(RetryPolicyError):
     """The circuit breaker is open, so no attempt was made. The call's last real error is the cause."""
 
+    _reason: Reason = "circuit_open"
+
 
 class LimitError(RetryPolicyError):
     """No permit or slot could be had in time. The call's last real error is the cause."""
 
     _reason: Reason = "max_time"
+
+
+class UnmatchedWrite(RetryPolicyError):
+    """A write was not sent, because it may be a changed repeat of one that an earlier attempt made."""
 
 
 class CallParked(RetryPolicyError):

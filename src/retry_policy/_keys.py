@@ -3,19 +3,22 @@
 import os
 from dataclasses import dataclass
 
-from . import _codec, _validate
+from . import _validate
 from ._events import Call
+from ._storage import codec
 
 
 def random_key(call: Call) -> str:
     """A key provider that gives each call a random UUID."""
     raw = bytearray(os.urandom(16))
     raw[6], raw[8] = raw[6] & 0x0F | 0x40, raw[8] & 0x3F | 0x80  # version 4, at a third of uuid.uuid4's cost
-    return _codec.as_uuid(raw)
+    return codec.as_uuid(raw)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class KeyFromArgs:
+    """The provider that `key_from_args` makes."""
+
     names: tuple[str, ...]
     namespace: str | None
 
@@ -30,13 +33,13 @@ class KeyFromArgs:
             if name not in arguments:
                 raise TypeError(f"key_from_args: {call.name} has no argument named {name!r}")
             try:
-                value = _codec.canonical(arguments[name])
+                value = codec.canonical(arguments[name])
             except (TypeError, ValueError) as error:
                 raise type(error)(
                     f"key_from_args can't use {name!r}: {error}; name an argument such as an id"
                 ) from None
             values.append(value if self.names else [name, value])
-        return _codec.digest([self.namespace or call.name, values])
+        return codec.digest([self.namespace or call.name, values])
 
     def __repr__(self) -> str:
         namespace = [f"namespace={self.namespace!r}"] if self.namespace else []

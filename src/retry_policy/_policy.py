@@ -4,19 +4,21 @@ import functools
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
 from datetime import timedelta
-from typing import Any, NoReturn, ParamSpec, TypeVar, overload
-
-from typing_extensions import Unpack
+from typing import Any, NoReturn, ParamSpec, TypeVar, Unpack, overload
 
 from . import _validate
+from ._callables.parameters import Args, Kwargs
+from ._callables.target import Kind, Target
 from ._drivers import bulk
+from ._drivers.binding import Binding, CallBinding
 from ._drivers.block import Block
 from ._drivers.decorate import by_instance, decorate, through_descriptors
-from ._drivers.site import AnySite, Site, wrap_coroutine, wrap_function
+from ._drivers.wrapper import for_call
 from ._events import Outcome
-from ._names import full_name, printable
-from ._options import DEFAULTS, NamedOptions, Plan, frozen
-from ._target import Args, Kind, Target
+from ._options.keywords import NamedOptions
+from ._options.plan import DEFAULTS, Plan, frozen
+from ._runtime.logs import printable
+from ._runtime.names import full_name
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,11 +36,11 @@ class RetryPolicy:
     """
 
     _declared: Plan
-    _site: AnySite
+    _binding: CallBinding
 
     def __init__(self, **options: Unpack[NamedOptions]) -> None:
         declared = Plan(frozen(options))
-        vars(self).update(_declared=declared, _site=AnySite(declared, Kind.FUNCTION))
+        vars(self).update(_declared=declared, _binding=CallBinding(declared, Kind.FUNCTION))
 
     def __call__(self, fn: Decoratable, /) -> Decoratable:
         return through_descriptors(fn, functools.partial(decorate, self, self._declared))  # type: ignore[no-any-return]
@@ -49,14 +51,19 @@ class RetryPolicy:
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn(*args, **kwargs)` under this policy."""
-        # From now on the instance attribute is found first, and this method's own cost is saved.
-        vars(self)["call"] = wrapper = wrap_function(self._site)
-        return wrapper(fn, *args, **kwargs)  # type: ignore[no-any-return]
+        return self._call(fn, args, kwargs)  # type: ignore[no-any-return]
 
     async def acall(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Await `fn(*args, **kwargs)` under this policy. `fn` may be any callable that returns an awaitable."""
-        vars(self)["acall"] = wrapper = wrap_coroutine(AnySite(self._declared, Kind.COROUTINE))
-        return await wrapper(fn, *args, **kwargs)  # type: ignore[no-any-return]
+        return await self._acall(fn, args, kwargs)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _call(self) -> Callable[[Any, Args, Kwargs], Any]:
+        return for_call(self._binding)
+
+    @functools.cached_property
+    def _acall(self) -> Callable[[Any, Args, Kwargs], Any]:
+        return for_call(CallBinding(self._declared, Kind.COROUTINE))
 
     def map(
         self, fn: Callable[[Item], T], items: Iterable[Item], concurrency: int = 1
@@ -65,7 +72,7 @@ class RetryPolicy:
         target = Target(_validate.function("fn", fn))
         if target.kind is not Kind.FUNCTION:
             raise TypeError(f"map needs a sync function, not {target.kind.value}; for an async function use amap")
-        return bulk.each(Site(self._declared, target), iter(items), _workers(concurrency))
+        return bulk.each(Binding(self._declared, target), iter(items), _workers(concurrency))
 
     def amap(
         self, fn: Callable[[Item], Awaitable[T]], items: Iterable[Item] | AsyncIterable[Item], concurrency: int = 1
@@ -73,13 +80,13 @@ class RetryPolicy:
         """Await `fn(item)` for each item, in `concurrency` tasks. Yields the outcomes lazily, in order."""
         if (kind := Target(_validate.function("fn", fn)).kind) not in (Kind.FUNCTION, Kind.COROUTINE):
             raise TypeError(f"amap needs an async function, not {kind.value}")
-        return bulk.each_async(Site(self._declared, Target(fn, Kind.COROUTINE)), items, _workers(concurrency))
+        return bulk.each_async(Binding(self._declared, Target(fn, Kind.COROUTINE)), items, _workers(concurrency))
 
     def __iter__(self) -> Block:
-        return Block(self._site.plan, Kind.BLOCK, sys._getframe(1))
+        return Block(self._binding.plan, Kind.BLOCK, sys._getframe(1))
 
     def __aiter__(self) -> Block:
-        return Block(self._site.plan, Kind.ASYNC_BLOCK, sys._getframe(1))
+        return Block(self._binding.plan, Kind.ASYNC_BLOCK, sys._getframe(1))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a RetryPolicy is immutable: use replace(), or configure() for a named one")

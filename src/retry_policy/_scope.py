@@ -1,69 +1,149 @@
-"""What a running call shares with the code and the calls inside it: its deadline, its key and their keys."""
+"""What a running call shares with the code inside it: its deadline, its key, and what inner calls have done.
 
+Every call has a scope. A context variable holds the innermost one as a *link*, which is a plain list, because a call
+that succeeds at once has no time to build more:
+
+    [outer link, opener, ...]   nobody has asked for the scope yet; `opener.open_scope(link)` makes it
+    [outer link, Scope, ...]    somebody has
+    [outer link] or []          the call has ended, though a task that it started may still hold the link
+
+An inner call reaches the calls around it in one way only: by `hear`, with its `Standing`.
+"""
+
+import enum
 import math
-from collections import deque
-from collections.abc import Iterator
+import threading
+from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
-from ._clock import REAL, Clock
+from ._runtime.ambient import after_fork
+from ._runtime.clock import Clock
+
+Link = list[Any]
+
+active: ContextVar[Link | None] = ContextVar("retry_policy", default=None)
+_lock = threading.RLock()  # reentrant, as the collector may close a coroutine, and so end a call, at any point
 
 
-@dataclass(slots=True, eq=False)
-class Issued:
-    """The key of an inner call, and what tells a repeat of that call."""
+class Standing(enum.IntEnum):
+    """Where an inner call that is not safe to repeat has got to. A higher one allows the outer calls less."""
 
-    fingerprint: str
-    opaque: list[Any]  # arguments that can be compared but not hashed
-    key: str
-    applied: bool = True  # unless the call is known to have had no effect
+    CLEAR = 0  # it has had no effect
+    APPLIED = 1  # it succeeded. Only an outer call with idempotent=True may repeat it
+    IN_DOUBT = 2  # it may have been applied. Only an outer call's `verify` can rule that out
+    UNFINISHED = 3  # it is running or parked, so it may yet be applied
+
+
+CLEAR, APPLIED, IN_DOUBT, UNFINISHED = Standing
 
 
 class Scope:
-    # No __init__, and defaults in the class: the fast path sets `parent` and `live`, and pays for nothing else.
-    __slots__ = ("__dict__", "live", "parent")
+    """One running call, as the code and the calls inside it see it."""
 
-    parent: "Scope | None"
-    live: bool  # a task spawned inside a call keeps the context variable after the call has ended
-    clock: Clock = REAL
-    deadline = math.inf
-    key: str | None = None
-    ledger: object = None
-    key_read_at = -math.inf
-    keys_requests = False  # whether HTTP requests inside take their keys from this one
-    issued: dict[Issued, None] | None = None  # to inner calls, in this attempt
-    spare: dict[str, deque[Issued]] | None = None  # in earlier attempts, waiting for the repeat
-    derived: dict[str, int] | None = None  # the next ordinal of each fingerprint, and 0 for each key in use
-    hazards: set[object] | None = None  # inner work that is unsafe to repeat, and under way or of unknown outcome
-    did_unsafe_work = False  # inner work that is unsafe to repeat has succeeded
+    __slots__ = (
+        "args", "clock", "deadline", "given_uuids", "heard", "inner_keys", "key", "key_used", "kwargs", "link", "plan",
+        "target",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        link: Link,
+        plan: Any,
+        target: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        clock: Clock,
+        deadline: float,
+    ) -> None:
+        self.link = link
+        self.plan = plan
+        self.target = target
+        self.args = args
+        self.kwargs = kwargs
+        self.clock = clock
+        self.deadline = deadline
+        self.key: str | None = None
+        self.key_used = False  # whether this attempt has read its own key, or that of a call around it
+        self.heard: list[int] | None = None  # how many inner calls have each `Standing`
+        self.inner_keys: Any = None  # the keys derived for inner calls, at or under a keyed call
+        self.given_uuids: set[str] | None = None  # found among the arguments, once somebody has looked
+
+    @property
+    def is_live(self) -> bool:
+        return len(self.link) > 1
+
+    def worst_heard(self) -> Standing:
+        if self.heard is None:
+            return CLEAR
+        return max((standing for standing in Standing if self.heard[standing] > 0), default=CLEAR)
+
+    def passes_on(self, standing: Standing) -> bool:
+        """Whether the calls around this one need to hear what it has heard."""
+        if self.plan.ledger is not None:  # a repeat finds the ledger's entry, and does not reach the inner call
+            return standing is UNFINISHED
+        return not (standing is APPLIED and self.plan.idempotent)
 
     def close(self) -> None:
-        self.live, self.parent = False, None
+        if self.key is None:
+            close(self.link)
+        else:
+            self.link.clear()  # a task that outlives this call must not take an outer call's key for its own
 
 
-active: ContextVar[Scope | None] = ContextVar("retry_policy", default=None)
+def close(link: Link) -> None:
+    """End a call. Tasks that outlive it then belong to the nearest call around it that is still running."""
+    outer = link[0] if link else None
+    while outer is not None and len(parts := outer[:2]) < 2:
+        outer = parts[0] if parts else None
+    link[:] = () if outer is None else (outer,)
 
 
-def enclosing(scope: Scope | None) -> Iterator[Scope]:
-    while scope is not None and scope.live:
-        yield scope
-        scope = scope.parent
+def scope_of(link: Link) -> Scope | None:
+    """`None` if the call has ended, which another thread may make it do at any moment."""
+    with _lock:
+        try:
+            if type(scope := link[1]) is not Scope:
+                link[1] = scope = scope.open_scope(link)
+        except IndexError:
+            return None
+    return scope  # type: ignore[no-any-return]
 
 
-def keyed(scope: Scope | None) -> Scope | None:
-    while scope is not None and scope.key is None:
-        scope = scope.parent
-    return scope if scope is not None and scope.live else None
+def enclosing(link: Link | None) -> tuple[Scope, ...]:
+    """The scopes of the running calls, from this link outwards."""
+    scopes = []
+    while link is not None and (parts := link[:2]):
+        scope = parts[-1] if type(parts[-1]) is Scope else scope_of(link)
+        if scope is not None:
+            scopes.append(scope)
+        link = parts[0]
+    return tuple(scopes)
 
 
-def remaining(scope: Scope | None) -> float:
+def hear(scopes: Sequence[Scope], standing: Standing, calls: int = 1) -> None:
+    """Count inner calls in these scopes, innermost first. A negative number takes them back."""
+    with _lock:
+        for scope in scopes if standing is not CLEAR else ():
+            heard = scope.heard = scope.heard or [0] * len(Standing)
+            heard[standing] = max(heard[standing] + calls, 0)
+            if not scope.passes_on(standing):
+                break
+
+
+def key_holder(scopes: Sequence[Scope]) -> Scope | None:
+    """The innermost running call that has a key."""
+    for scope in scopes:
+        if scope.key is not None:
+            return scope if scope.is_live else None
+    return None
+
+
+def remaining(scopes: Sequence[Scope]) -> float:
     left = math.inf
-    while scope is not None and scope.live:
-        if scope.deadline != math.inf:
+    for scope in scopes:
+        if scope.deadline != math.inf and scope.is_live:
             left = min(left, scope.deadline - scope.clock.monotonic())
-        scope = scope.parent
     return left
 
 
@@ -72,17 +152,26 @@ def current_key() -> str:
     return read_key(active.get())
 
 
-def read_key(scope: Scope | None) -> str:
-    if (scope := keyed(scope)) is None:
+def read_key(link: Link | None) -> str:
+    scopes = enclosing(link)
+    if (holder := key_holder(scopes)) is None:
         raise LookupError(
             "current_key() was called outside a keyed call: give the policy a provider, "
             "such as idempotency_key=random_key or idempotency_key=key_from_args('order_id')"
         )
-    scope.key_read_at = monotonic()
-    return str(scope.key)
+    for scope in scopes[: scopes.index(holder) + 1]:
+        scope.key_used = True
+    return str(holder.key)
 
 
 def time_left() -> float | None:
     """Seconds left of the tightest `max_time` around the running code, or `None` if there is none."""
-    left = remaining(active.get())
+    left = remaining(enclosing(active.get()))
     return None if left == math.inf else max(left, 0.0)
+
+
+@after_fork
+def _start_outside_any_call() -> None:
+    global _lock
+    _lock = threading.RLock()
+    active.set(None)

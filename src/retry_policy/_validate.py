@@ -4,7 +4,7 @@ import inspect
 from datetime import timedelta
 from typing import Any
 
-from ._names import without_partials
+from ._runtime.names import without_partials
 
 YEAR = 365 * 86400.0
 

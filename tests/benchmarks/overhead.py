@@ -5,6 +5,10 @@ import functools
 import inspect
 import itertools
 import logging
+import os
+import subprocess
+import sys
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -26,6 +30,14 @@ def echo(value):
 
 async def async_echo(value):
     return value
+
+
+def anything(*args, **kwargs):
+    return 1
+
+
+async def async_anything(*args, **kwargs):
+    return 1
 
 
 def by_hand(fn):
@@ -62,14 +74,28 @@ VALUES = {
     "large dict": {str(number): [number] for number in range(10_000)},
     "response": httpx.Response(200),
 }
+COMPILED = tempfile.TemporaryDirectory()
 KINDS = {"sync": echo, "async": async_echo}
 
 
+def by_keyword(call, value):
+    def calls(count):
+        for _ in range(count):
+            call(value=value)
+
+    async def async_calls(count):
+        for _ in range(count):
+            await call(value=value)
+
+    return async_calls if inspect.iscoroutinefunction(call) else calls
+
+
 def successes():
-    rivals = {"retry-policy": retry_policy, "by hand": by_hand, **PEERS}
+    rivals = {"retry-policy": retry_policy, "with max_time": retry_policy(max_time=60), "by hand": by_hand, **PEERS}
     for (kind, fn), (name, value) in itertools.product(KINDS.items(), VALUES.items()):
-        times = best({rival: loop_of(decorate(fn), value) for rival, decorate in rivals.items()})
-        yield f"{kind}, {name}", *times.values(), f"{times['retry-policy'] / min(times[peer] for peer in PEERS):.2f}x"
+        times = best({rival: by_keyword(decorate(fn), value) for rival, decorate in rivals.items()})
+        ours = max(times["retry-policy"], times["with max_time"])
+        yield f"{kind}, {name}", *times.values(), f"{ours / min(times[peer] for peer in PEERS):.2f}x"
 
 
 def compared(title, ours, peer, theirs):
@@ -147,17 +173,36 @@ def options():
     for kind, fn in KINDS.items():
         yield compared(f"limiter and breaker, {kind}", loop_of(policy(fn), 1), "pyresilience", loop_of(guarded(fn), 1))
 
-    def beside_the_fastest(title, policy):
-        for kind, fn in KINDS.items():
+    def beside_the_fastest(title, policy, kinds=KINDS, inside=lambda loop: loop):
+        for kind, fn in kinds.items():
             theirs = loop_of(PEERS["google-api-core"](fn), 1)
-            yield compared(f"{title}, {kind}", loop_of(policy(fn), 1), "google-api-core", theirs)
+            yield compared(f"{title}, {kind}", inside(loop_of(policy(fn), 1)), "google-api-core", theirs)
 
-    yield from beside_the_fastest("named", retry_policy(name="benchmark"))
-    yield from beside_the_fastest("max_time", retry_policy(max_time=60))
-    retry_policy(idempotency_key=random_key)  # last, as it lasts for the process
-    yield from beside_the_fastest("bare, once any policy makes random keys", retry_policy)
+    yield from beside_the_fastest("a positional argument", retry_policy)
+    yield from beside_the_fastest("inside another call", retry_policy, inside=retry_policy())
+    yield from beside_the_fastest("*args and **kwargs", retry_policy, {"sync": anything, "async": async_anything})
+
+
+def import_seconds(statement):
+    """In a fresh process, with compiled files in place."""
+    program = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+    command = [sys.executable, "-X", f"pycache_prefix={COMPILED.name}", "-c", program]
+    return float(subprocess.check_output(command, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}))
+
+
+def imports():
+    statements = "from retry_policy import retry_policy", "from tenacity import retry"
+    rounds = [[import_seconds(statement) * 1e9 for statement in statements] for _ in range(30)]
+    ours, theirs = map(min, zip(*rounds, strict=True))
+    yield "import", ours, "tenacity", theirs, f"{ours / theirs:.2f}x"
 
 
 if __name__ == "__main__":
-    table(["A call that succeeds", "retry-policy", "by hand", *PEERS, "Over the fastest peer"], successes())
-    table(["Case", "retry-policy", "Peer", "Peer's", "Ratio"], itertools.chain(retries(), shapes(), options()))
+    retry_policy(idempotency_key=random_key).call(int)  # a keyed policy in the process must cost the others nothing
+    table(
+        ["A call that succeeds", "retry-policy", "with max_time", "by hand", *PEERS, "Over the fastest peer"],
+        successes(),
+    )
+    table(
+        ["Case", "retry-policy", "Peer", "Peer's", "Ratio"], itertools.chain(retries(), shapes(), options(), imports())
+    )

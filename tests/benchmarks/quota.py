@@ -10,8 +10,8 @@ import aiolimiter
 import tenacity
 
 from retry_policy import RateLimiter
+from tests.support.quota_jobs import Job, paced
 from tests.support.quotas import KINDS, SlidingWindow
-from tests.support.simulation import Job, paced
 
 USUAL = [(10, 5), (20, 10), (60, 60), (100, 60), (300, 60)]
 OTHERS = [(12, 7), (35, 20), (75, 45), (130, 40), (250, 55)]  # held out: never fit the adaptive limiter on these

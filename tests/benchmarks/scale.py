@@ -17,7 +17,8 @@ import tenacity
 from retry_policy import CircuitBreaker, ConcurrencyLimit, RateLimiter, RetryBudget, exponential, fixed, retry_policy
 from retry_policy.testing import FakeClock
 from tests.benchmarks.measure import resident, table
-from tests.support.simulation import VirtualLoop, outage
+from tests.support.quota_jobs import outage
+from tests.support.virtual_loop import VirtualLoop
 
 WAITERS = {
     "bare sleeping tasks": lambda fail: lambda number: asyncio.sleep(600),

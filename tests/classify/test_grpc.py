@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from retry_policy import failure_of, fixed, retry_policy
+from retry_policy import Ledger, LedgerError, failure_of, fixed, key_from_args, retry_policy
+from retry_policy.stores import MemoryStore
 from tests.support.script import caught
 
 grpc = pytest.importorskip("grpc")
@@ -13,9 +14,11 @@ exceptions = pytest.importorskip("google.api_core.exceptions")
 @pytest.fixture(scope="module")
 def address():
     def fail(request, context):
+        if request == b"large":
+            return bytes(5 * 2**20)
         code, details, pushback = request.decode().split("|")
         context.set_trailing_metadata([("grpc-retry-pushback-ms", pushback)] if pushback else [])
-        context.abort(grpc.StatusCode[code], details)
+        return context.abort(grpc.StatusCode[code], details)
 
     server = grpc.server(ThreadPoolExecutor(1))
     handlers = {"Fail": grpc.unary_unary_rpc_method_handler(fail)}
@@ -67,3 +70,20 @@ def test_codes(call, script, waits, address, fake_clock):
 @pytest.mark.parametrize(("code", "reason"), [("UNAVAILABLE", "unsafe"), ("RESOURCE_EXHAUSTED", "max_tries")])
 def test_unavailable_may_have_been_applied(code, reason, address, fake_clock):
     assert failure_of(caught(retry_policy(idempotent=False)(plain), address, f"{code}||")).reason == reason
+
+
+@pytest.mark.parametrize("call", [plain, converted, aio])
+def test_a_reply_that_is_too_large_is_no_refusal(call, address):
+    once = retry_policy(ledger=Ledger(MemoryStore()), idempotency_key=key_from_args("script"))(call)
+    assert "larger than max" in str(caught(once, address, "large"))
+    assert type(caught(once, address, "large")) is LedgerError
+
+
+def test_a_request_that_is_too_large_is_one(address):
+    once = retry_policy(ledger=Ledger(MemoryStore()), idempotency_key=lambda call: "key")(plain)
+    assert ["larger than max" in str(caught(once, address, "x" * 5 * 2**20)) for _ in range(2)] == [True, True]
+
+
+def test_a_connection_that_was_never_made_is_not_applied(server, fake_clock):
+    error = caught(retry_policy(idempotent=False)(plain), server.refused.split("/")[2], "")
+    assert failure_of(error).reason == "max_tries"

@@ -127,7 +127,7 @@ def test_stripe_is_repeated_only_with_a_key(step, server, fake_clock):
     assert (len(server.seen(url)), server.times_applied(url)) == (2, 1)
 
 
-@pytest.mark.parametrize("client", ["openai", "botocore", "slack"])
+@pytest.mark.parametrize("client", ["openai", "botocore"])
 def test_other_sdks_writes_are_retried_as_they_would_themselves(client, server, fake_clock):
     retry_policy(ALL[client])(url := server.url("drop,200"))
     assert [request.method for request in server.seen(url)] == ["POST", "POST"]

@@ -4,7 +4,7 @@ import inspect
 import pytest
 
 from retry_policy import current_key, fixed, random_key, retry_policy, time_left
-from retry_policy._waiting import complete
+from retry_policy._runtime.waiting import complete
 from tests.support.script import Script
 
 

@@ -1,5 +1,6 @@
-"""One table, through every driver on every event loop."""
+"""One table, through every driver on every event loop, on the fake clock and on the real one."""
 
+import time
 from dataclasses import dataclass, field
 
 import pytest
@@ -20,6 +21,7 @@ from retry_policy import (
     retry_policy,
     time_left,
 )
+from retry_policy._runtime.clock import RealClock
 from retry_policy.testing import FakeResponse
 from tests.support import drivers
 from tests.support.script import Script, StatusError, caught
@@ -75,6 +77,27 @@ def returned():
     }
 
 
+class SkippedWaits:
+    """The real clock, which policies know as such, except that it leaps over each wait."""
+
+    def __init__(self, monkeypatch):
+        self.sleeps = sleeps = []
+        real_asleep = RealClock.asleep
+
+        def asleep(clock, seconds):
+            sleeps.append(seconds)
+            return real_asleep(clock, 0)
+
+        monkeypatch.setattr(RealClock, "monotonic", staticmethod(lambda: time.monotonic() + sum(sleeps)))
+        monkeypatch.setattr(RealClock, "sleep", staticmethod(sleeps.append))
+        monkeypatch.setattr(RealClock, "asleep", asleep)
+
+
+@pytest.fixture(params=["fake", "real"])
+def clock(request, monkeypatch):
+    return request.getfixturevalue("fake_clock") if request.param == "fake" else SkippedWaits(monkeypatch)
+
+
 def check(case, driver, clock):
     failures, script = [], Script(*case.steps)
     policy = retry_policy(backoff=exponential(jitter=None), on_give_up=failures.append, **case.options)
@@ -88,21 +111,22 @@ def check(case, driver, clock):
         discarded = [step for step in case.steps if isinstance(step, FakeResponse) and step is not value]
         assert all(response.closed for response in discarded)
         assert not getattr(value, "closed", False)
-    assert clock.sleeps == pytest.approx(case.waits)
+    real_time_counts = "limiter" in case.options and isinstance(clock, SkippedWaits)
+    assert clock.sleeps == pytest.approx(case.waits, rel=0.5 if real_time_counts else None)
     assert script.calls == (case.calls or len(case.waits) + 1)
     assert [failure.reason for failure in failures] == ([case.reason] if case.reason else [])
 
 
 @pytest.mark.parametrize("driver", drivers.ALL)
 @pytest.mark.parametrize("name", raised())
-def test_raised(name, driver, fake_clock):
-    check(raised()[name], drivers.ALL[driver], fake_clock)
+def test_raised(name, driver, clock):
+    check(raised()[name], drivers.ALL[driver], clock)
 
 
 @pytest.mark.parametrize("driver", drivers.WITH_RESULTS)
 @pytest.mark.parametrize("name", returned())
-def test_returned(name, driver, fake_clock):
-    check(returned()[name], drivers.WITH_RESULTS[driver], fake_clock)
+def test_returned(name, driver, clock):
+    check(returned()[name], drivers.WITH_RESULTS[driver], clock)
 
 
 @pytest.mark.parametrize("driver", drivers.ALL)
@@ -127,8 +151,7 @@ def test_key_and_deadline_are_visible_in_every_attempt(driver, fake_clock):
         lambda: {"limiter": RateLimiter(10**9), "breaker": CircuitBreaker(), "budget": RetryBudget()},
     ],
 )
-def test_on_the_real_clock(driver, options):
-    """Only here does the first attempt take the fast path."""
+def test_on_the_real_clock_as_it_is(driver, options):
     policy, driver = retry_policy(backoff=fixed(0), **options()), drivers.ALL[driver]
     assert driver(policy, Script("ok")) == "ok"
     assert driver(policy, Script(Reset, StatusError(503), "ok")) == "ok"

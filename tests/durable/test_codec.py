@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retry_policy import _codec
+from retry_policy._storage import codec
 
 
 class Size(enum.IntEnum):
@@ -38,7 +38,7 @@ class Priced:
 
 
 def round_trip(value):
-    return _codec.decode(json.loads(_codec.dumps(_codec.Encoder().encode(value))))
+    return codec.decode(json.loads(codec.dumps(codec.Encoder().encode(value))))
 
 
 scalars = st.one_of(
@@ -104,7 +104,7 @@ def test_new_fields_take_their_defaults():
     def stored(fields, name=f"{__name__}:Line"):
         return {"$": "dataclass", "v": [name, fields, {}]}
 
-    assert _codec.decode(stored({"what": 1})) == Line(1)
+    assert codec.decode(stored({"what": 1})) == Line(1)
     renamed = [stored({"what": 1, "amount": 5}), {"$": "enum", "v": [f"{__name__}:Size", "HUGE"]}]
     for data in (
         *renamed,
@@ -114,11 +114,11 @@ def test_new_fields_take_their_defaults():
         stored({}, "antigravity:X"),
     ):
         with pytest.raises(LookupError):
-            _codec.decode(data)
+            codec.decode(data)
 
 
 def test_an_enum_is_stored_by_name():
-    assert _codec.Encoder().encode(Size.BIG) == {"$": "enum", "v": [f"{__name__}:Size", "BIG"]}
+    assert codec.Encoder().encode(Size.BIG) == {"$": "enum", "v": [f"{__name__}:Size", "BIG"]}
 
 
 def nested(depth):

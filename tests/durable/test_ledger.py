@@ -19,7 +19,7 @@ from retry_policy import (
 )
 from retry_policy._durable import records
 from retry_policy._durable.ledger import _row_key
-from retry_policy._store import Row
+from retry_policy._storage.store import Row
 from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeResponse
 from tests.support.drivers import WITH_RESULTS
@@ -130,7 +130,7 @@ def test_damaged_entries(store):
         (lambda value: "{", "damaged"),
     ):
         store.update(
-            ledger._book.space, _row_key("k"), lambda value, now, damage=damage: (Row(damage(value or "")), None)
+            ledger._records.space, _row_key("k"), lambda value, now, damage=damage: (Row(damage(value or "")), None)
         )
         assert message in str(caught(pay))
     assert script.calls == 1

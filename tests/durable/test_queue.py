@@ -23,7 +23,7 @@ from retry_policy import (
     retry_policy,
 )
 from retry_policy._durable import records
-from retry_policy._store import Row
+from retry_policy._storage.store import Row
 from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeResponse
 from tests.support.script import Script, StatusError, caught
@@ -62,7 +62,7 @@ class Shop:
         def step(value, now):
             return Row(change if isinstance(change, str) else json.dumps(json.loads(value or "{}") | change), 0), None
 
-        self.queue._book.store.update(self.queue._book.space, id, step)
+        self.queue._records.store.update(self.queue._records.space, id, step)
 
 
 SENT, PARKED, DEAD, SKIPPED, NOTHING = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1), (0, 0, 0, 0)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from retry_policy import CircuitBreaker, CircuitOpenError, RateLimiter, RetryBudget, failure_of, fixed, retry_policy
 from retry_policy.testing import FakeClock, FakeResponse
+from tests.support.quota_jobs import outage
 from tests.support.script import Script, StatusError, caught
-from tests.support.simulation import outage
 from tests.support.timeline import times, together
 
 

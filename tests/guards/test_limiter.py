@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retry_policy import ConcurrencyLimit, LimitError, RateLimiter, failure_of, fixed, retry_policy
-from retry_policy._guards.pace import Pace
+from retry_policy._guards.pacing.even import Pace
 from retry_policy.testing import FakeClock, FakeResponse
+from tests.support.quota_jobs import Job, paced
 from tests.support.quotas import KINDS
 from tests.support.script import Script, StatusError, caught
-from tests.support.simulation import Job, paced
 from tests.support.timeline import times, together
 
 
@@ -61,7 +61,7 @@ def test_each_tenant_has_its_own_allowance_in_bounded_memory(fake_clock):
     assert fake_clock.monotonic() == pytest.approx(2.05)
     for tenant in range(10_000):
         starts(limiter, fake_clock, [tenant]), fake_clock.advance(0.1)
-    assert len(limiter._lanes.get(fake_clock).tenants) < 400
+    assert len(limiter._allowances.get(fake_clock).tenants) < 400
     with pytest.raises(TypeError, match="by must be hashable"):
         starts(limiter, fake_clock, [[]])
 

@@ -5,7 +5,9 @@ import contextlib
 import contextvars
 import functools
 import io
+import os
 import pickle
+import uuid
 
 import aiohttp
 import httpx
@@ -32,7 +34,7 @@ from retry_policy.integrations import httpx2 as for_httpx2
 from retry_policy.integrations.aiohttp import retry_middleware
 from retry_policy.integrations.requests import RetryAdapter
 from retry_policy.stores import MemoryStore
-from tests.support.script import caught
+from tests.support.script import Script, caught
 
 PLAIN = retry_policy(max_tries=3, backoff=fixed(0))
 KEYED = PLAIN.replace(idempotency_key=random_key)
@@ -136,6 +138,10 @@ def outcome(send, *args, **kwargs):
         (PLAIN, "GET", "google403,403", 403, 2),
         (PLAIN, "POST", "drop,200", "unsafe", 1),
         (PLAIN, "PATCH", "500,200", 500, 1),
+        (PLAIN, "POST", "envoy,200", 503, 1),
+        (PLAIN, "POST", "overflow,200", 200, 2),
+        (PLAIN, "GET", "envoy,200", 200, 2),
+        (PLAIN.replace(rewind=False), "POST", "503,200", 200, 2),
         (PLAIN, "POST", "429,503,200", 200, 3),
         (PLAIN, "POST", "again,503,200", 200, 3),
         (PLAIN.replace(idempotent=True), "POST", "drop,200", 200, 2),
@@ -173,20 +179,24 @@ def test_a_provider_sees_the_request(client, server):
     "make", [lambda data: {"body": io.BytesIO(data)}, lambda data: {"files": {"f": io.BytesIO(data)}}]
 )
 def test_different_uploads_never_share_a_key(client, make, server):
-    send, url, uploads = client(PLAIN), server.url("200"), [b"BBB", b"AAA"]
+    send, url, uploads = client(PLAIN), server.url("200"), [b"AAA", b"BBB"]
 
     @KEYED
     def job():
-        send("POST", url, **make(uploads.pop()))
-        if uploads:
+        for upload in uploads:
+            send("POST", url, **make(upload))
+        if len(server.seen(url)) == 2:
+            uploads.reverse()
             raise TryAgain
 
     job()
+    keys = [request.key for request in server.seen(url)]
+    assert keys[0] == keys[3] != keys[1] == keys[2]
     hashing = client(PLAIN.replace(idempotency_key=key_from_args("method", "url", "body")))
     for data in (b"AAA", b"BBB"):
         with contextlib.suppress(TypeError):  # a stream can't be hashed
             hashing("POST", url, **make(data))
-    assert server.times_applied(url) == len(server.seen(url)) >= 2
+    assert server.times_applied(url) == len(server.seen(url)) - 2
     assert [b"AAA" in request.body for request in server.seen(url)[:2]] == [True, False]
 
 
@@ -211,10 +221,39 @@ def test_two_posts_inside_a_retried_keyed_call(client, policy, make, server):
     assert (keys, len({*keys, None})) == (keys[:2] * 3, 3)
 
 
-def test_under_an_outer_policy_a_write_keeps_its_key_or_is_not_repeated(client, server):
-    keyed, plain = client(KEYED.replace(max_tries=1)), client(PLAIN)
-    assert PLAIN.call(keyed, "POST", url := server.url("drop,drop,200")) == 200
-    assert (server.times_applied(url), outcome(PLAIN.call, plain, "POST", server.url("drop,200"))) == (1, "unsafe")
+@pytest.mark.parametrize("policy", [PLAIN, KEYED])
+@pytest.mark.parametrize("script", ["drop,200", "200"])
+def test_an_unkeyed_outer_policy_does_not_repeat_a_write(client, policy, script, server):
+    send, url = client(policy.replace(max_tries=1)), server.url(script)
+    assert outcome(PLAIN.call, lambda: send("POST", url) and Script(TimeoutError)()) == "unsafe"
+    assert len(server.seen(url)) == 1
+
+
+@pytest.mark.parametrize("outer", [PLAIN, KEYED])
+def test_nor_one_whose_random_key_it_was_not_given(client, outer, server):
+    send = client(PLAIN.replace(max_tries=1))
+
+    def post(url, key=None):
+        return send("POST", url, headers={"Idempotency-Key": key or str(uuid.UUID(bytes=os.urandom(16), version=4))})
+
+    assert outcome(outer.call, post, server.url("drop,200")) == "unsafe"
+    assert outer.call(post, server.url("drop,200"), str(uuid.uuid4())) == 200
+
+
+@pytest.mark.parametrize("request_at", [lambda url, now: (url, now.encode()), lambda url, now: (f"{url}?at={now}",)])
+def test_a_write_with_a_timestamp_is_not_sent_again_under_a_new_key(client, request_at, server):
+    send, url, clock = client(PLAIN.replace(max_tries=1)), server.url("drop,200"), iter("12345")
+    assert outcome(KEYED.call, lambda: send("POST", *request_at(url, next(clock)))) == "unsafe"
+    assert len(server.seen(url)) == 1
+
+
+def test_a_client_that_is_opened_in_each_attempt_sends_the_same_key(client, server):
+    KEYED.call(lambda url: client(KEYED.replace(max_tries=1))("POST", url, b"body"), url := server.url("drop,200"))
+    assert (len(server.seen(url)), server.times_applied(url)) == (2, 1)
+
+
+def test_other_key_headers_count(client, server):
+    assert client(PLAIN)("POST", server.url("drop,200"), headers={"PayPal-Request-Id": "mine"}) == 200
 
 
 def test_a_ledgers_key_is_not_taken_for_the_servers(client, server):

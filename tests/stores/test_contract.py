@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from retry_policy import CircuitBreaker, CircuitOpenError, LimitError, RateLimiter, retry_policy
-from retry_policy._store import KEEP, Row, Space
+from retry_policy._storage.store import KEEP, Row, Space
 from retry_policy.testing import FakeClock, FakeResponse
 from tests.support.script import Script, caught
 

@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, StoreError, key_from_args, retry_policy
-from retry_policy._store import Row, Space
+from retry_policy._storage.store import Row, Space
 from retry_policy.stores import RedisStore
 from tests.support.redis_server import RedisServer, free_port
 from tests.support.script import caught

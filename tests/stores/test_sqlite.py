@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, RetryPolicyError, StoreError, retry_policy
-from retry_policy._guards import cell
-from retry_policy._store import Row, Space
+from retry_policy._guards import state
+from retry_policy._storage.store import Row, Space
 from retry_policy.stores import SQLiteStore
 from tests.support.script import Script, caught
 
@@ -122,7 +122,7 @@ def test_the_loop_runs_while_the_store_is_locked(tmp_path):
 
 
 def test_guards_carry_on_alone_and_come_back(tmp_path, caplog, monkeypatch, fake_clock):
-    monkeypatch.setattr(cell, "_STORE_RETRY", 0)
+    monkeypatch.setattr(state, "_STORE_RETRY", 0)
     caplog.set_level("INFO")
     with SQLiteStore(tmp_path / "store.db", timeout=0.001) as store:
         shared = {"name": "api", "store": store}

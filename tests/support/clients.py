@@ -52,7 +52,7 @@ def with_urllib3(url, method="GET", headers=None):
     import urllib3
 
     once = urllib3.Retry(total=None, connect=False, read=False, other=0, redirect=3, respect_retry_after_header=False)
-    with urllib3.PoolManager(retries=once if "away" in url else False, timeout=timeout(url)) as pool:
+    with urllib3.PoolManager(retries=once if "away" in url or "moved" in url else False, timeout=timeout(url)) as pool:
         return pool.request(method, url, headers=headers)
 
 

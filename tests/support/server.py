@@ -13,7 +13,10 @@ from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+ENVOY = "upstream connect error or disconnect/reset before headers. reset reason: "
 BODIES = {
+    "envoy": (503, ENVOY + "connection termination"),
+    "overflow": (503, ENVOY + "overflow"),
     "quota": (429, {"error": {"type": "insufficient_quota", "code": "insufficient_quota", "message": "pay"}}),
     "inuse": (409, {"error": {"type": "idempotency_error", "code": "idempotency_key_in_use", "message": "wait"}}),
     "google403": (403, {"error": {"code": 403, "message": "slow", "errors": [{"reason": "userRateLimitExceeded"}]}}),
@@ -92,6 +95,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def step_again(self):
         self.answer(307, {}, {"Location": self.path})
+
+    def step_moved(self):
+        self.answer(303, {}, {"Location": self.path})
+
+    def step_garbage(self):
+        self.wfile.write(b"HTTP/1.1 200 OK\r\nnot a header\r\n\r\n")
+        self.close_connection = True
 
     def step_away(self):
         self.answer(303, {}, {"Location": self.server.refused})

@@ -3,15 +3,16 @@
 import functools
 from typing import Any
 
-from .._clock import Clock
 from .._errors import RetryPolicyError, TryAgain
+from .._runtime import chains, interrupts
+from .._runtime.clock import Clock
 from . import hints, probe, responses, tables, writes
-from .tables import Kind
-from .verdict import Verdict
+from .tables import ErrorKind
+from .verdict import FAILED, LOST, NOT_APPLIED, Verdict
 
 
 @functools.lru_cache(1024)
-def _row(cls: type) -> tuple[Kind | None, str]:
+def _row(cls: type) -> tuple[ErrorKind | None, str]:
     for base in cls.__mro__:
         package = probe.package(base.__module__)
         if (package, base.__name__) == ("urllib", "HTTPError"):  # a response, though it descends from URLError
@@ -21,7 +22,7 @@ def _row(cls: type) -> tuple[Kind | None, str]:
     return None, probe.package(cls.__module__)
 
 
-def _kind(error: BaseException) -> Kind | None:
+def _kind(error: BaseException) -> ErrorKind | None:
     kind, package = _row(type(error))  # type: ignore[arg-type]
     if package == "builtins" and isinstance(error, OSError):
         return tables.FINAL if error.filename is not None and kind else kind or tables.ERRNOS.get(error.errno or 0)
@@ -38,18 +39,35 @@ def read(error: BaseException, chain: list[BaseException], boundary: BaseExcepti
     try:
         if isinstance(error, TryAgain):
             # The user asks for the retry, but the error that they were handling still tells what became of the work.
-            verdict.applied = len(chain) > 1
             if len(chain) > 1:
                 _walk(chain[1], boundary, clock, verdict)
-                verdict.applied = verdict.applied and (verdict.transient or verdict.status is not None)
-                writes.read(chain, verdict)
+            if not (verdict.transient or verdict.status):
+                verdict.effect = NOT_APPLIED
+            _read_writes(chain[1:], boundary, clock, verdict, only_lost=verdict.effect is NOT_APPLIED)
             verdict.transient, verdict.status, verdict.hint = True, None, error.after or verdict.hint
         else:
             _walk(error, boundary, clock, verdict)
-            writes.read(chain, verdict)
-    except Exception:  # a hostile attribute: go by what was learnt up to it
-        pass
+            _read_writes(chain, boundary, clock, verdict, only_lost=False)
+    except Exception as problem:  # a hostile attribute: go by what was learnt up to it
+        interrupts.do_not_swallow(problem)
     return verdict
+
+
+def _read_writes(
+    chain: list[BaseException], boundary: BaseException | None, clock: Clock, verdict: Verdict, only_lost: bool
+) -> None:
+    """Judge each request in the chain by itself, so that one's method, key or client says nothing about another.
+
+    The first is the one that failed. The program has dealt with the rest, and they matter only if a write's reply was
+    lost, as a retry would send that write again too.
+    """
+    for first_error, request in writes.requests_in(chain):
+        own = Verdict()
+        _walk(first_error, boundary, clock, own)
+        cut_off = own.transient or not isinstance(first_error, Exception)
+        if not only_lost or (cut_off and request.is_write(own) and request.effect(own) is LOST):
+            writes.add_to(verdict, request, own)
+        only_lost = True
 
 
 def _walk(error: Any, boundary: BaseException | None, clock: Clock, verdict: Verdict) -> None:
@@ -59,24 +77,27 @@ def _walk(error: Any, boundary: BaseException | None, clock: Clock, verdict: Ver
     because a bug that happened while a reset was being handled is still a bug.
     """
     wrapped, explicit = False, True
-    for _ in range(probe.MAX_LINKS):
-        if kind := _kind(error):
+    for _ in range(chains.MAX_LINKS):
+        kind = _kind(error)
+        # A broken download may carry its 200, which says less than the error's class does.
+        if (kind is None or kind.judged_by_status) and _read_status(error, 400 if kind else 100, clock, verdict):
+            return
+        if kind:
             verdict.transient = kind.transient
-            verdict.applied = verdict.applied and kind.sent
+            if not kind.sent:
+                verdict.effect = NOT_APPLIED
             if not kind.wraps:
                 if isinstance(error, RetryPolicyError):
                     verdict.hint, verdict.refusal = error.retry_after, True
                 return
             wrapped = True
-        elif _read_status(error, clock, verdict):
-            return
         elif isinstance(error, tables.BUGS):
             verdict.transient = verdict.transient and not explicit
             return
         cause = _cause(error, tables.INNER_ERROR_ATTRIBUTES if kind else ())
         explicit = cause is not None
-        error = cause if explicit or not wrapped else probe.get(error, "__context__")
-        if error is None or error is boundary:
+        error = cause if explicit or not wrapped else chains.context_of(error)
+        if error is None or error is boundary or (not explicit and writes.was_caught_by_the_program(error)):
             return
 
 
@@ -85,10 +106,11 @@ def _cause(error: BaseException, attributes: tuple[str, ...]) -> BaseException |
     return next((item for item in inner if isinstance(item, BaseException)), None)
 
 
-def _read_status(error: Any, clock: Clock, verdict: Verdict) -> bool:
-    package = _row(type(error))[1]  # type: ignore[arg-type]
+def _read_status(error: Any, lowest: int, clock: Clock, verdict: Verdict) -> bool:
+    """False if the error carries no status, or one below `lowest`."""
     if type(error).__module__ == "builtins" and not vars(error):
         return False
+    package = _row(type(error))[1]  # type: ignore[arg-type]
     if package == "grpc" or (package == "google" and probe.get(error, "grpc_status_code") is not None):
         call = error if package == "grpc" else probe.get(error, "response")
         if callable(probe.get(call, "code")):
@@ -101,19 +123,26 @@ def _read_status(error: Any, clock: Clock, verdict: Verdict) -> bool:
         status = tables.STREAM_ERRORS.get(probe.get(error, "type"), status)
     elif package == "urllib3" and (match := tables.STATUS_IN_TEXT.fullmatch(str(error))):
         status = int(match[1])
-    if status is None:
+    if status is None or status < lowest:
         return False
     verdict.response = error if package == "urllib" else probe.get(error, "response")
     responses.read(error, status, clock, verdict)
+    unparsable = package == "aiohttp" and type(chains.cause_of(error)).__module__ == "aiohttp.http_exceptions"
+    if unparsable or (package == "google" and status == 503):  # aiohttp makes up a 400 for a reply that it can't read
+        verdict.effect = LOST
     return True
 
 
 def _read_grpc(call: Any, verdict: Verdict) -> None:
     verdict.status = status = tables.GRPC_STATUSES.get(call.code().name, 0) or None
-    final = status is None or tables.GRPC_FINAL_DETAILS.search(call.details() or "")
+    details = call.details() or ""
+    final = status is None or tables.GRPC_FINAL_DETAILS.search(details)
     verdict.transient = not final and (status == 429 or (status or 0) >= 500)
     verdict.throttled = verdict.transient and status == 429
-    verdict.applied = not 400 <= (status or 0) < 500  # UNAVAILABLE also covers a break after the request was sent
+    if tables.GRPC_NOT_SENT.search(details) or (400 <= (status or 0) < 500 and not final):
+        verdict.effect = NOT_APPLIED
+    else:  # UNAVAILABLE also covers a break after the request was sent, and a reply may be refused as too large
+        verdict.effect = FAILED if status == 500 else LOST
     trailers = probe.headers(tuple(call.trailing_metadata() or ()))
     if "grpc-retry-pushback-ms" in trailers:
         pushback = hints.parse_retry_after(trailers["grpc-retry-pushback-ms"].strip() + "ms")

@@ -6,24 +6,20 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
+from .._runtime import interrupts
 from . import tables
 from .hints import MAX_LENGTH
 
-MAX_LINKS = 32
 MAX_HEADERS = 256
 MAX_BODY = 8192
-
-# The interpreter's own fields, whatever a subclass has put in front of them.
-_cause, _context, traceback_of = (
-    vars(BaseException)[f"__{name}__"].__get__ for name in ("cause", "context", "traceback")
-)
 
 
 def get(thing: Any, *path: str) -> Any:
     try:
         for step in path:
             thing = thing.get(step) if type(thing) is dict else getattr(thing, step, None)
-    except Exception:
+    except Exception as error:
+        interrupts.do_not_swallow(error)
         return None
     return thing
 
@@ -78,29 +74,3 @@ def host(url: Any) -> str | None:
         return urlsplit(str(url)).hostname if url else None
     except Exception:
         return None
-
-
-def chain(error: BaseException, boundary: BaseException | None) -> list[BaseException]:
-    """The error and all that led to it, short of the exception that the caller was already handling."""
-    links = [error]
-    if _cause(error) is None and _context(error) is None:
-        return links
-    for link in links:
-        for earlier in (_cause(link), _context(link)):
-            if earlier is None or earlier is boundary or len(links) >= MAX_LINKS:
-                continue
-            if id(earlier) not in map(id, links):
-                links.append(earlier)
-    return links
-
-
-def leaves(error: BaseException) -> list[BaseException]:
-    found, stack, seen = [], [error], set()
-    while stack:
-        if id(error := stack.pop()) not in seen:
-            seen.add(id(error))
-            if isinstance(error, BaseExceptionGroup) and type(inner := get(error, "exceptions")) is tuple:
-                stack.extend(inner)
-            else:
-                found.append(error)
-    return found

@@ -6,16 +6,17 @@ from collections.abc import Coroutine
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from .._clock import Clock
-from .._streams import MAX_CACHED_TYPES
-from .._waiting import Mode
-from . import hints, probe, tables
-from .verdict import Verdict
+from .._runtime import interrupts
+from .._runtime.clock import Clock
+from .._runtime.waiting import Mode
+from . import hints, probe, proxies, tables
+from .verdict import FAILED, LOST, NOT_APPLIED, Verdict
 
+MAX_CACHED_TYPES = 2048
 _DEFERRED = (GeneratorType, AsyncGeneratorType, Coroutine)
 
-plain: set[type] = set()  # types whose instances are never a response and never deferred work
-ordinary: set[type] = set()  # types whose instances are not deferred work, but may have been given `headers`
+plain_types: set[type] = set()  # types whose instances are never a response and never deferred work
+object_types: set[type] = set()  # types whose instances are not deferred work, but may have been given `headers`
 
 
 def is_deferred(value: object) -> bool:
@@ -38,14 +39,14 @@ def _never_a_response(kind: Any) -> bool:
 def status_of(value: object) -> int | None:
     """The status, if the value is a response. Remembers the type for the fast path."""
     kind: Any = type(value)
-    if kind in plain:
+    if kind in plain_types:
         return None
-    if kind not in ordinary and not issubclass(type(value), _DEFERRED):
-        known = plain if _never_a_response(kind) else ordinary
+    if kind not in object_types and not issubclass(type(value), _DEFERRED):
+        known = plain_types if _never_a_response(kind) else object_types
         if len(known) >= MAX_CACHED_TYPES:
             known.clear()
         known.add(kind)
-        if known is plain:
+        if known is plain_types:
             return None
     if probe.get(value, "headers") is None:
         return None
@@ -60,11 +61,11 @@ def read(source: Any, status: int, clock: Clock, verdict: Verdict) -> None:
     transient = status in (408, 429) or status >= 500
     throttled = status == 429 or probe.get(source, "response", "Error", "Code") in tables.AWS_THROTTLES
 
-    if status in tables.BODY_STATUSES:
-        body = probe.body(source)
-        if status == 409:
-            transient = bool(tables.KEY_IN_USE.match(body))
-        elif tables.SPENT_QUOTA.search(body):
+    body = probe.body(source) if status in tables.BODY_STATUSES else ""
+    if status == 409:
+        transient = bool(tables.KEY_IN_USE.match(body))
+    elif status in (403, 429):
+        if tables.SPENT_QUOTA.search(body):
             transient = throttled = False
         else:
             spent, reset = hints.allowance(headers, clock.time())
@@ -78,10 +79,12 @@ def read(source: Any, status: int, clock: Clock, verdict: Verdict) -> None:
         if status >= 400 and (advice := headers.get(name, "").strip().lower()) in ("true", "false"):
             transient = advice == "true"
 
-    # A key that is in use means that an earlier request is being applied. A redirect means that one was answered.
-    turned_away = throttled or status == 503 or (400 <= status < 500 and not transient)
-    redirected = probe.first(source, (("history",), ("response", "history")))
-    verdict.applied = not turned_away or (type(redirected) in (list, tuple) and len(redirected) > 0)
+    if throttled or (400 <= status < 500 and not transient):  # not a 409 for a key in use: that one is being applied
+        verdict.effect = NOT_APPLIED
+    elif status == 503:
+        verdict.effect = LOST if proxies.may_have_passed_on(headers, body) else NOT_APPLIED
+    else:
+        verdict.effect = LOST if status in tables.LOST_REPLY_STATUSES else FAILED
     verdict.transient, verdict.throttled, verdict.hint = transient, throttled, hint or None
 
 
@@ -101,6 +104,7 @@ async def _call(response: Any, name: str, mode: Mode) -> bool:
     try:
         if (method := getattr(response, name, None)) is not None:
             await mode.resolve(method())
-    except Exception:
+    except Exception as error:
+        interrupts.do_not_swallow(error)
         return False
     return method is not None

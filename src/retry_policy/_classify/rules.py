@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from .. import _validate
-from .._ambient import log_callback_error
-from .._clock import Clock
 from .._errors import CallParked
-from . import errors, probe, responses
-from .verdict import Verdict
+from .._runtime import chains
+from .._runtime.clock import Clock
+from .._runtime.logs import log_callback_error
+from . import errors, responses, writes
+from .verdict import NOT_APPLIED, Verdict, Write
 
 
 class Preset(enum.Enum):
@@ -23,13 +24,15 @@ class Preset(enum.Enum):
 
 
 TRANSIENT = Preset.TRANSIENT
-"""The default rule: failures that are likely to pass, for every known client."""
+"""The default rule: transient failures, for every known client."""
 
 Rule = type[BaseException] | int | str | Callable[[Any], object] | Preset
 RuleSet = Rule | Collection[Rule]
 
 
 class Rules:
+    """The value of `retry_on` or `never_on`, sorted by kind of rule."""
+
     __slots__ = ("classes", "exact", "option", "predicates", "statuses", "transient")
 
     def __init__(self, option: str, given: object) -> None:
@@ -87,6 +90,8 @@ def is_collection(value: object) -> bool:
 
 
 class Classifier:
+    """Turns what an attempt raised or returned into a `Verdict`, under one policy's rules."""
+
     __slots__ = ("never_on", "retry_if_result", "retry_on", "sees_every_result")
 
     def __init__(
@@ -111,7 +116,7 @@ class Classifier:
 
     def error(self, chain: list[BaseException], boundary: BaseException | None, clock: Clock) -> Verdict:
         error = chain[0]
-        if isinstance(error, BaseExceptionGroup) and (leaves := probe.leaves(error)) != [error]:
+        if isinstance(error, BaseExceptionGroup) and (leaves := chains.leaves(error)) != [error]:
             return self._group(error, leaves, boundary, clock)
         verdict = errors.read(error, chain, boundary, clock)
         verdict.retry = not self._barred(chain, verdict) and self.retry_on.match(error, verdict)
@@ -123,15 +128,17 @@ class Classifier:
         whole = Verdict()
         named = isinstance(group, self.retry_on.classes) or self.retry_on.ask(group)
         whole.retry = not self._barred([group], whole)
-        whole.applied = False
+        whole.effect = NOT_APPLIED
+        writes_seen: list[Write] = []
         for leaf in leaves:
-            part = errors.read(leaf, chain := probe.chain(leaf, boundary), boundary, clock)
+            part = errors.read(leaf, chain := chains.chain(leaf, boundary), boundary, clock)
             allowed = not self._barred(chain, part)
             whole.retry = whole.retry and allowed and (named or self.retry_on.match(leaf, part))
-            whole.applied |= part.applied
+            whole.effect = max(whole.effect, part.effect)
             whole.throttled |= part.throttled
-            whole.unkeyed_write |= part.unkeyed_write
+            writes_seen.extend(part.writes)
             whole.hint = max(whole.hint or 0, part.hint or 0) or None
+        whole.writes = tuple(writes_seen)
         return whole
 
     def result(self, value: Any, status: int | None, clock: Clock) -> Verdict | None:
@@ -143,6 +150,7 @@ class Classifier:
         if status is not None:
             verdict.response = value
             responses.read(value, status, clock, verdict)
+            writes.add_to(verdict, writes.answered_by(value), verdict)
         failed = status is not None and status >= 400
         matched = not self._barred([], verdict) and self.retry_on.match(None, verdict)
         verdict.retry = matched or (polled and not (self.never_on and self.never_on.match(None, verdict)))

@@ -5,23 +5,29 @@ import re
 from typing import NamedTuple
 
 
-class Kind(NamedTuple):
+class ErrorKind(NamedTuple):
+    """What an error's class alone says of a failure."""
+
     transient: bool
     sent: bool  # the request may have reached the server
     wraps: bool  # an error further down the chain may know better
+    judged_by_status: bool = True  # an error status that it carries knows better
 
 
-FINAL = Kind(transient=False, sent=True, wraps=False)
-REJECTED = Kind(transient=False, sent=False, wraps=False)  # bad URL, header or certificate
-LOST = Kind(transient=True, sent=True, wraps=False)  # timed out, reset, dropped or truncated
-UNSENT = Kind(transient=True, sent=False, wraps=False)
-CONNECTING = Kind(transient=True, sent=False, wraps=True)
-WRAPPER = Kind(transient=True, sent=True, wraps=True)
-SUSPECT = Kind(transient=False, sent=True, wraps=True)  # final unless what it wraps is transient
+FINAL = ErrorKind(transient=False, sent=True, wraps=False)
+REJECTED = ErrorKind(transient=False, sent=False, wraps=False)  # bad URL, header or certificate
+LOST = ErrorKind(transient=True, sent=True, wraps=False)  # timed out, reset, dropped or truncated
+UNSENT = ErrorKind(transient=True, sent=False, wraps=False)
+CONNECTING = ErrorKind(transient=True, sent=False, wraps=True)
+WRAPPER = ErrorKind(transient=True, sent=True, wraps=True)
+ANSWER = ErrorKind(transient=False, sent=True, wraps=False, judged_by_status=False)  # a web route's own reply
+SUSPECT = ErrorKind(transient=False, sent=True, wraps=True)  # final unless what it wraps is transient
 
 # Top-level packages whose classes have the same names and meanings as another's.
 ALIASES = {
+    "aiobotocore": "botocore",
     "anthropic": "openai",
+    "google_auth_httplib2": "google",
     "httpcore": "httpx",
     "httpcore2": "httpx",
     "httpx2": "httpx",
@@ -30,7 +36,7 @@ ALIASES = {
 }
 
 # By top-level package. The first class in an error's MRO that has a row decides.
-_ERRORS: dict[str, dict[Kind, str]] = {
+_ERRORS: dict[str, dict[ErrorKind, str]] = {
     "builtins": {LOST: "ConnectionError TimeoutError", UNSENT: "ConnectionRefusedError"},
     "socket": {UNSENT: "gaierror"},
     "ssl": {
@@ -67,7 +73,7 @@ _ERRORS: dict[str, dict[Kind, str]] = {
         LOST: "ClientOSError ClientConnectionResetError ServerDisconnectedError ServerTimeoutError ClientPayloadError",
         UNSENT: "ClientConnectorError ConnectionTimeoutError",
         REJECTED: "ClientSSLError ServerFingerprintMismatch InvalidURL NonHttpUrlClientError",
-        FINAL: "HTTPException",  # the server's own answer, raised by a route
+        ANSWER: "HTTPException",
     },
     "curl_cffi": {
         LOST: "ConnectionError Timeout IncompleteRead",
@@ -87,12 +93,12 @@ _ERRORS: dict[str, dict[Kind, str]] = {
     },
     "httplib2": {UNSENT: "ServerNotFoundError"},
     "google": {SUSPECT: "RetryError TransportError"},
-    "starlette": {FINAL: "HTTPException"},
-    "werkzeug": {FINAL: "HTTPException"},
-    "litestar": {FINAL: "HTTPException"},
-    "sanic": {FINAL: "SanicException"},
-    "rest_framework": {FINAL: "APIException"},
-    "retry_policy": {REJECTED: "CircuitOpenError LimitError", FINAL: "RetryPolicyError"},
+    "starlette": {ANSWER: "HTTPException"},
+    "werkzeug": {ANSWER: "HTTPException"},
+    "litestar": {ANSWER: "HTTPException"},
+    "sanic": {ANSWER: "SanicException"},
+    "rest_framework": {ANSWER: "APIException"},
+    "retry_policy": {REJECTED: "CircuitOpenError LimitError", UNSENT: "UnmatchedWrite", FINAL: "RetryPolicyError"},
 }
 ERRORS = {
     (package, name): kind for package, rows in _ERRORS.items() for kind, names in rows.items() for name in names.split()
@@ -120,6 +126,10 @@ GRPC_STATUSES = {
     "DEADLINE_EXCEEDED": 504,
 }
 GRPC_FINAL_DETAILS = re.compile(r"CERTIFICATE_VERIFY_FAILED|larger than max")
+GRPC_NOT_SENT = re.compile(
+    r"failed to connect to all addresses|DNS resolution failed|errors resolving|CLIENT: Sent message larger"
+    r"|SERVER: Received message larger"
+)
 
 # Paths from an error or response to each fact. A step is an attribute or, in a dict, a key.
 STATUS_PATHS = (
@@ -150,21 +160,45 @@ BODY_ATTRIBUTES = (
 SERVER_PACKAGES = frozenset({"starlette", "werkzeug", "django", "sanic", "litestar", "falcon", "bottle", "quart"})
 SERVER_MODULES = ("aiohttp.web",)
 
-PLAIN_CLIENTS = frozenset({"requests", "httpx", "aiohttp", "urllib3", "urllib", "http", "curl_cffi"})
-# Their makers retry writes, so we do too.
-SDKS = frozenset({"openai", "botocore", "azure", "google", "googleapiclient", "slack_sdk", "grpc"})
-# These make a new key for each call, so a repeat from outside is a new operation.
-FRESH_KEY_SDKS = frozenset({"stripe"})
-CLIENTS = PLAIN_CLIENTS | SDKS | FRESH_KEY_SDKS
-CLIENT_CLASS_ENDINGS = ("Client", "Session", "PoolManager")
+PLAIN_CLIENTS = frozenset(
+    {"requests", "httpx", "aiohttp", "urllib3", "urllib", "http", "httplib2", "curl_cffi", "azure"}
+)
+# An SDK's request is a write only if `writes.py` has a reader for it that says so. The others' makers retry theirs.
+SDKS = frozenset({"openai", "botocore", "google", "googleapiclient", "grpc", "slack_sdk", "stripe"})
+CLIENTS = PLAIN_CLIENTS | SDKS
+# What clients are built on. Like the standard library, these make no requests of their own.
+PLUMBING = frozenset({"aiohappyeyeballs", "anyio", "h11", "h2", "outcome", "retry_policy", "trio", "uvloop", "wrapt"})
+# These say how a call is made, not what it does, so a new one does not make a new call.
+CLIENT_CLASSES = {
+    "aiohttp": ("ClientSession",),
+    "azure": ("PipelineClientBase",),
+    "botocore": ("BaseClient",),
+    "curl_cffi": ("BaseSession",),
+    "google": ("Client",),
+    "httpx": ("BaseClient",),
+    "openai": ("BaseClient",),
+    "requests": ("Session",),
+    "slack_sdk": ("BaseClient", "AsyncBaseClient"),
+    "stripe": ("StripeClient",),
+    "urllib3": ("PoolManager",),
+}
 REDIRECT_FUNCTIONS = frozenset({"resolve_redirects", "http_error_302"})
 WRITE_METHODS = frozenset({"POST", "PATCH"})
+KEY_HEADERS = (
+    "idempotency-key",
+    "x-idempotency-key",  # Open Banking
+    "paypal-request-id",
+    "x-payout-idempotency",  # Razorpay
+    "repeatability-request-id",  # Azure
+)
+# A gateway sends these when it has passed the request on, and has had no proper answer.
+LOST_REPLY_STATUSES = frozenset({502, 504, 520, 524})
 
 SHOULD_RETRY_HEADERS = ("x-should-retry", "stripe-should-retry")
 MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 
 # Searched for in the body, with these statuses only.
-BODY_STATUSES = frozenset({403, 409, 429})
+BODY_STATUSES = frozenset({403, 409, 429, 503})
 SPENT_QUOTA = re.compile(
     r"insufficient_quota|credit_balance_exhausted|(?:organization|project)_(?:spend|usage)_limit_exceeded"
 )

@@ -1,23 +1,56 @@
-"""The one description of a failure that retry, breaker, limiter and queue all act on."""
+"""The one description of a failure that retry, breaker, limiter, queue and ledger all act on."""
 
+import enum
 from typing import Any
 
 
+class Effect(enum.IntEnum):
+    """The three outcomes of a failed attempt, from the most harmless to the least."""
+
+    NOT_APPLIED = 0  # it was never sent, or it was turned away
+    FAILED = 1  # the server says that it failed, perhaps halfway
+    LOST = 2  # the reply is lost, or nothing is known
+
+
+NOT_APPLIED, FAILED, LOST = Effect
+
+
+class Write:
+    """A request that a repeat would apply again, unless the server knows it by a key."""
+
+    __slots__ = ("effect", "key", "renews_key", "source")
+
+    def __init__(self, effect: Effect, key: str | None, renews_key: bool = False, source: int = 0) -> None:
+        self.effect = effect
+        self.key = key  # the key header or token that it carried, if one was seen
+        self.renews_key = renews_key  # its SDK was given no key, so it makes up a new one each time
+        self.source = source  # the id of the error or response that shows it
+
+
 class Verdict:
+    """What is known about one failed attempt."""
+
     __slots__ = (
-        "applied", "hint", "host", "polling", "refusal", "response", "retry", "status", "throttled", "transient",
-        "unkeyed_write",
+        "effect", "hint", "host", "polling", "refusal", "response", "retry", "status", "throttled", "transient",
+        "writes",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.retry = False  # the policy's rules match it
         self.transient = False
         self.throttled = False
-        self.applied = True  # the work may have taken effect
-        self.unkeyed_write = False
-        self.refusal = False  # an inner policy's breaker or limiter said no
+        self.effect = LOST
+        self.writes: tuple[Write, ...] = ()
+        self.refusal = False  # an inner policy said no, so the service was not asked
         self.polling = False  # it is retried only because the user asked to poll
         self.status: int | None = None
         self.hint: float | None = None
         self.host: str | None = None
         self.response: Any = None  # to release if the call goes on without it
+
+    @property
+    def is_a_healthy_answer(self) -> bool:
+        """Whether the service is working, though it did not give the caller what it wanted."""
+        if self.throttled or (self.retry and not self.polling):
+            return False
+        return self.polling or 0 < (self.status or 0) < 500

@@ -3,25 +3,26 @@
 from types import FrameType, TracebackType
 from typing import Self
 
-from .. import _loops
-from .._ambient import logger
-from .._engine.run import Run
-from .._engine.state import DONE, READY, WAITING
-from .._names import module_name
-from .._options import Plan
+from .._call.run import DONE, READY, WAITING, Run
+from .._callables.target import Kind, Target
+from .._options.plan import Plan
+from .._runtime import loops
+from .._runtime.logs import logger
+from .._runtime.names import module_name
+from .._runtime.waiting import AWAITING, BLOCKING, TaskSignal, complete
 from .._scope import read_key
-from .._target import Kind, Target
-from .._waiting import AWAITING, BLOCKING, TaskSignal, complete
 
 
 def _block() -> None: ...
 
 
 class Block:
+    """The iterator that gives out a block's attempts."""
+
     def __init__(self, plan: Plan, kind: Kind, frame: FrameType) -> None:
         plan.check(kind)
         name = f"{module_name(frame.f_globals.get('__name__', ''))}.{frame.f_code.co_qualname}"
-        self.run = Run(plan, Target(_block, kind, name), (), {}, BLOCKING if kind is Kind.BLOCK else AWAITING)
+        self.run = Run.start(plan, Target(_block, kind, name), (), {}, BLOCKING if kind is Kind.BLOCK else AWAITING)
         self.settled: TaskSignal | None = None
 
     def __iter__(self) -> Self:
@@ -75,7 +76,7 @@ class BlockAttempt:
     @property
     def key(self) -> str:
         """The block's idempotency key. Reading it inside the `with` is the same as `current_key()`."""
-        return read_key(self._block.run.scope)
+        return read_key(self._block.run.scope.link)
 
     def __enter__(self) -> None:
         run = self._block.run
@@ -88,8 +89,8 @@ class BlockAttempt:
         if not run.__exit__(kind, error, trace):
             return False
         # Settle now if at all possible: a `return` or `break` inside the block never comes back to the loop.
-        if run.mode is AWAITING and (run.plan.async_options or (run.plan.guards and run.plan.guards.shared)):
-            if run.error is None:
+        if run.mode is AWAITING and (run.plan.async_options or any(guard.is_shared for guard in run.plan.guards)):
+            if run.attempt.error is None:
                 self._settle_in_background()
             return True
         mode, run.mode = run.mode, BLOCKING
@@ -99,7 +100,7 @@ class BlockAttempt:
             run.abandon(problem)
             raise
         run.mode = mode
-        if run.phase is DONE and error is not None and run.error is error:
+        if run.phase is DONE and run.ends_with(error):
             run.abandon(None)
             return False
         if run.phase is DONE:
@@ -117,4 +118,4 @@ class BlockAttempt:
                 run.scope.close()
                 settled.set()
 
-        _loops.running().spawn(settle)
+        loops.running().spawn(settle)

@@ -7,22 +7,24 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from typing import Any
 
-from .. import _loops
+from .._call.run import Run
 from .._classify.responses import is_deferred
-from .._engine.run import Run
 from .._events import Failure, Outcome
-from .._waiting import TaskSignal
+from .._runtime import interrupts, loops
+from .._runtime.waiting import TaskSignal
+from .binding import Binding
 from .functions import drive, drive_async
-from .site import Site
 
 # How far, per worker, the work may run ahead of the oldest unfinished item, so one backoff does not stall the rest.
 LOOKAHEAD = 8
 
 
 class _Row:
-    def __init__(self, site: Site, item: Any) -> None:
+    """One item's call, and how its ending becomes an `Outcome`."""
+
+    def __init__(self, binding: Binding, item: Any) -> None:
         self.item = item
-        self.run: Run = site.start((item,), {})
+        self.run: Run = binding.start(binding.target, (item,), {})
         self.run.on_failure = (failures := list[Failure]()).append
         self.failures = failures
 
@@ -31,13 +33,14 @@ class _Row:
         return Outcome(self.item, ok, value, None if ok else self.failures.pop())
 
     def raised(self, error: Exception) -> Outcome[Any, Any]:
+        interrupts.do_not_swallow(error)
         # The row's own error may be bad input that was refused before any attempt, or come from the fallback.
         known = self.failures.pop() if self.failures else Failure(self.run.target.name, "final", ())
         return Outcome(self.item, False, None, dataclasses.replace(known, error=error))
 
 
-def _one(site: Site, item: Any) -> Outcome[Any, Any]:
-    row = _Row(site, item)
+def _one(binding: Binding, item: Any) -> Outcome[Any, Any]:
+    row = _Row(binding, item)
     try:
         value = drive(row.run)
     except Exception as error:
@@ -48,10 +51,10 @@ def _one(site: Site, item: Any) -> Outcome[Any, Any]:
     return row.returned(value)
 
 
-def each(site: Site, items: Iterable[Any], concurrency: int) -> Generator[Outcome[Any, Any], None, None]:
+def each(binding: Binding, items: Iterable[Any], concurrency: int) -> Generator[Outcome[Any, Any], None, None]:
     if concurrency == 1:
         for item in items:
-            yield _one(site, item)
+            yield _one(binding, item)
         return
     from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -67,7 +70,7 @@ def each(site: Site, items: Iterable[Any], concurrency: int) -> Generator[Outcom
             except Exception as error:  # rows that are under way are still reported
                 broken = error
                 break
-            started.append(pool.submit(contextvars.copy_context().run, _one, site, item))
+            started.append(pool.submit(contextvars.copy_context().run, _one, binding, item))
             while started and (started[0].done() or len(started) >= concurrency * LOOKAHEAD):
                 yield started.popleft().result()
         while started:
@@ -81,9 +84,9 @@ def each(site: Site, items: Iterable[Any], concurrency: int) -> Generator[Outcom
 class _Workers:
     """Tasks that take rows in order, and exist only while there are rows to take."""
 
-    def __init__(self, site: Site, most: int) -> None:
-        self.site, self.most = site, most
-        self.loop = _loops.running()
+    def __init__(self, binding: Binding, most: int) -> None:
+        self.binding, self.most = binding, most
+        self.loop = loops.running()
         self.todo: deque[tuple[Any, list[Any]]] = deque()
         self.running: dict[object, Callable[[], object]] = {}
         self.changed: TaskSignal | None = None
@@ -102,7 +105,7 @@ class _Workers:
             while self.todo:
                 item, box = self.todo.popleft()
                 try:
-                    box.append(await _one_async(self.site, item))
+                    box.append(await _one_async(self.binding, item))
                 except BaseException as error:
                     box.append(error)
                     if self.closing or self.loop.cancellations():
@@ -132,8 +135,8 @@ class _Workers:
             cancel()
 
 
-async def _one_async(site: Site, item: Any) -> Outcome[Any, Any]:
-    row = _Row(site, item)
+async def _one_async(binding: Binding, item: Any) -> Outcome[Any, Any]:
+    row = _Row(binding, item)
     try:
         return row.returned(await drive_async(row.run))
     except Exception as error:
@@ -141,11 +144,11 @@ async def _one_async(site: Site, item: Any) -> Outcome[Any, Any]:
 
 
 async def each_async(
-    site: Site, items: Iterable[Any] | AsyncIterable[Any], concurrency: int
+    binding: Binding, items: Iterable[Any] | AsyncIterable[Any], concurrency: int
 ) -> AsyncGenerator[Outcome[Any, Any], None]:
     is_async = isinstance(items, AsyncIterable)
     source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-    workers, broken = _Workers(site, concurrency), None
+    workers, broken = _Workers(binding, concurrency), None
     started: deque[list[Any]] = deque()
     try:
         while True:
@@ -157,7 +160,7 @@ async def each_async(
                 broken = error
                 break
             if concurrency == 1:
-                yield await _one_async(site, item)
+                yield await _one_async(binding, item)
                 continue
             started.append(workers.add(item))
             while started and (started[0] or len(started) >= concurrency * LOOKAHEAD):

@@ -7,11 +7,13 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from .._engine.run import Run
-from .._options import Plan
-from .._target import Args, Kind, Kwargs, Target, kind_of
+from .._call.run import Run
+from .._callables.parameters import Args, Kwargs
+from .._callables.target import Kind, Target, kind_of
+from .._options.plan import Plan
 from . import generators
-from .site import Site, wrap_coroutine, wrap_function
+from .binding import Binding
+from .wrapper import for_function
 
 Wrap = Callable[[Any], Any]
 
@@ -58,12 +60,11 @@ def wrap_generator(kind: Kind, start: Callable[[Args, Kwargs], Run]) -> Callable
 
 
 def decorate(policy: Callable[[Any], Any], declared: Plan, fn: Any) -> Any:
-    site = Site(declared, Target(fn))
-    kind = site.target.kind
-    if kind in (Kind.FUNCTION, Kind.COROUTINE):
-        wrapper = wrap_function(site) if kind is Kind.FUNCTION else wrap_coroutine(site)
+    binding = Binding(declared, target := Target(fn))
+    if target.kind in (Kind.FUNCTION, Kind.COROUTINE):
+        wrapper = for_function(binding)
     else:
-        wrapper = wrap_generator(kind, site.start)
+        wrapper = wrap_generator(target.kind, functools.partial(binding.start, target))
     if isinstance(fn, functools.partial | MethodType) or not hasattr(type(fn), "__get__"):
         return _Unbinding(wrapper, policy, fn)
     for name in ("cache_clear", "cache_info"):  # lru_cache keeps these on its class
@@ -112,7 +113,7 @@ def by_instance(policy_of: Callable[[Args], Any], fn: Any) -> Any:
         return await policy_of(args).acall(fn, *args, **kwargs)
 
     def start(args: Args, kwargs: Kwargs) -> Run:
-        return Site(policy_of(args)._declared, Target(fn, kind)).start(args, kwargs)
+        return Binding(policy_of(args)._declared, target := Target(fn, kind)).start(target, args, kwargs)
 
     wrapper = {Kind.FUNCTION: method, Kind.COROUTINE: async_method}.get(kind) or wrap_generator(kind, start)
     return functools.wraps(fn)(wrapper)

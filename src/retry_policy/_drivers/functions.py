@@ -5,11 +5,11 @@ from collections.abc import Coroutine, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from .. import _loops
-from .._classify.responses import is_deferred, plain
-from .._engine.run import Run
-from .._target import Kind
-from .._waiting import AWAITING, BLOCKING
+from .._call.run import SLEEPING, Run
+from .._callables.target import Kind
+from .._classify.responses import is_deferred, plain_types
+from .._runtime import loops
+from .._runtime.waiting import AWAITING, BLOCKING
 from . import generators
 
 _MAKES: dict[Kind, type] = {
@@ -20,34 +20,50 @@ _MAKES: dict[Kind, type] = {
 
 
 def drive(run: Run) -> Any:
+    scope = run.scope
     while run.proceed():
         with run:
-            run.value = run.target.fn(*run.args, **run.kwargs)
-        if type(run.value) not in plain and is_deferred(run.value):
-            return hand_over(run)
+            run.attempt.value = scope.target.fn(*scope.args, **scope.kwargs)
+        if type(run.attempt.value) not in plain_types and is_deferred(run.attempt.value):
+            return _hand_over(run)
     return run.outcome()
 
 
-async def attempt_async(run: Run, first: Any = None) -> None:
-    with run:
-        work = first or run.target.fn(*run.args, **run.kwargs)
-        run.value = await work if type(work) is CoroutineType or inspect.isawaitable(work) else work
+def carry_on(run: Run) -> Any:
+    """`drive`, for a call whose first attempt the wrapper has made."""
+    return _hand_over(run) if is_deferred(run.attempt.value) else drive(run)
 
 
 async def drive_async(run: Run, first: Any = None) -> Any:
+    """`first` is the first attempt's coroutine, if that exists already."""
     try:
-        while await run.advance():
-            attempt, first = attempt_async(run, first), None
-            await attempt
+        # This frame does the sleeping itself: one more under it would add a tenth to what each waiting call holds.
+        while await run.advance(sleep=False):
+            if run.phase is SLEEPING:
+                await run.mode.sleep(run.scope.clock, run.wait)
+            else:
+                attempt, first = _attempt(run, first), None
+                await attempt
+                del attempt
+    except BaseException as error:
+        run.abandon(error)
+        raise
     finally:
         if first is not None:  # refused before it could start
             first.close()
     return run.outcome()
 
 
-def hand_over(run: Run) -> Any:
+async def _attempt(run: Run, first: Any) -> None:
+    scope = run.scope
+    with run:
+        work = first or scope.target.fn(*scope.args, **scope.kwargs)
+        run.attempt.value = await work if type(work) is CoroutineType or inspect.isawaitable(work) else work
+
+
+def _hand_over(run: Run) -> Any:
     """A plain function returned a coroutine or a generator. That is its attempt, so the right driver takes it on."""
-    work, plan = run.value, run.plan
+    work, plan = run.attempt.value, run.plan
     kind = _kind(type(work))
     run.postpone(BLOCKING if kind is Kind.GENERATOR else AWAITING)
     try:
@@ -55,8 +71,6 @@ def hand_over(run: Run) -> Any:
         if plan.durable:
             raise TypeError("pending and ledger must know beforehand that a function is async: use policy.acall")
     except TypeError as error:
-        if run.journal:
-            run.journal.sent = False
         run.mode = BLOCKING
         run.abandon(error)
         if kind is not Kind.ASYNC_GENERATOR:
@@ -85,7 +99,7 @@ def dispatch(run: Run) -> Any:
     target = run.target
     if target.kind is Kind.FUNCTION:
         # Waiting for permits would block the loop, so don't wait to see the coroutine if we know that it is coming.
-        if not (target.defers and (run.plan.guards or run.plan.durable) and _loops.current()):
+        if not (target.defers and (run.plan.guards or run.plan.durable) and loops.current()):
             return drive(run)
         work: type = target.defers
     else:

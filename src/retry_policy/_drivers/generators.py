@@ -4,20 +4,20 @@ import math
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
-from .._engine.run import Run
-from .._scope import Scope, active
+from .._call.run import Run
+from .._scope import Link, active
 
 # From the wrapper's arguments to the run, and to the first attempt's generator if that exists already.
 Begin = Callable[..., tuple[Run, Any]]
 
 
-def _after_first_item(run: Run) -> Scope | None:
+def _after_first_item(run: Run) -> Link | None:
     """Only the key outlasts the attempt."""
     if run.scope.key is None:
         run.scope.close()
         return None
     run.scope.deadline = math.inf
-    return run.scope
+    return run.scope.link
 
 
 def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
@@ -27,7 +27,7 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
         returned = []
         while run.proceed():
             with run:
-                attempt, first = first or run.target.fn(*run.args, **run.kwargs), None
+                attempt, first = first or run.target.fn(*run.scope.args, **run.scope.kwargs), None
                 try:
                     item, source = next(attempt), attempt
                 except StopIteration as stop:
@@ -36,21 +36,21 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
         if source is None:
             return returned[0] if returned else (yield from answer or ())
 
-        scope = _after_first_item(run)
+        link = _after_first_item(run)
         try:
             while True:
                 try:
                     step, given = source.send, (yield item)
                 except GeneratorExit:
-                    _within(scope, lambda _: source.close(), None)
+                    _within(link, lambda _: source.close(), None)
                     raise
                 except BaseException as error:
                     step, given = source.throw, error
-                if given is None and scope is None:
+                if given is None and link is None:
                     del item
                     return (yield from source)
                 try:
-                    item = _within(scope, step, given)
+                    item = _within(link, step, given)
                 except StopIteration as stop:
                     return stop.value
                 finally:
@@ -61,8 +61,8 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
     return wrapper
 
 
-def _within(scope: Scope | None, step: Callable[[Any], Any], given: Any) -> Any:
-    token = active.set(scope or active.get())
+def _within(link: Link | None, step: Callable[[Any], Any], given: Any) -> Any:
+    token = active.set(link or active.get())
     try:
         return step(given)
     finally:
@@ -76,7 +76,7 @@ def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
         source: Any = None
         while await run.advance():
             with run:
-                attempt, first = first or run.target.fn(*run.args, **run.kwargs), None
+                attempt, first = first or run.target.fn(*run.scope.args, **run.scope.kwargs), None
                 try:
                     item, source = await anext(attempt), attempt
                 except StopAsyncIteration:
@@ -91,18 +91,18 @@ def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
                     yield item
             return
 
-        scope = _after_first_item(run)
+        link = _after_first_item(run)
         try:
             while True:
                 try:
                     step = source.asend((yield item))
                 except GeneratorExit:
-                    await _awaited_within(scope, source.aclose())
+                    await _awaited_within(link, source.aclose())
                     raise
                 except BaseException as error:
                     step = source.athrow(error)
                 try:
-                    item = await (step if scope is None else _awaited_within(scope, step))
+                    item = await (step if link is None else _awaited_within(link, step))
                 except StopAsyncIteration:
                     return
                 finally:
@@ -113,8 +113,8 @@ def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
     return wrapper
 
 
-async def _awaited_within(scope: Scope | None, step: Any) -> Any:
-    token = active.set(scope or active.get())
+async def _awaited_within(link: Link | None, step: Any) -> Any:
+    token = active.set(link or active.get())
     try:
         return await step
     finally:

@@ -1,15 +1,19 @@
+"""The ledger, which runs each key once."""
+
 import functools
 from datetime import timedelta
 from typing import Any
 
-from .. import _codec, _validate
-from .._ambient import ambient, logger
-from .._clock import Clock
+from .. import _validate
 from .._errors import LedgerError
 from .._events import Applied, Call
-from .._store import Store
-from .._waiting import Mode
-from .book import Book, Lease
+from .._runtime.ambient import ambient
+from .._runtime.clock import Clock
+from .._runtime.logs import logger
+from .._runtime.waiting import Mode
+from .._storage import codec
+from .._storage.store import Store
+from .leases import Lease, RecordSet
 from .records import Record
 
 _FIRST_POLL, _SLOWEST_POLL = 0.002, 0.25
@@ -37,27 +41,27 @@ class Ledger:
         ttl: float | timedelta = 7 * 86400,
         lease: float | timedelta = 30,
     ) -> None:
-        self._book = Book(store, "ledger", name, lease)
+        self._records = RecordSet(store, "ledger", name, lease)
         self._ttl = _validate.seconds("ttl", ttl, low=0.001, high=100 * _validate.YEAR)
 
     def forget(self, key: str) -> bool:
         """Let a key run again. Returns whether there was an entry. Refuses one that is running."""
-        move = self._book.send(_row_key(_validate.text("key", key)), "drop", ambient.clock)
+        move = self._records.send(_row_key(_validate.text("key", key)), "drop", ambient.clock)
         if move.state == "running":
             raise LedgerError("this key is running now")
         return move.moved
 
     def _lease(self, call: Call, clock: Clock) -> tuple[Lease, Record]:
         arguments = {name: value for name, value in call.arguments.items() if name != "idempotency_key"}
-        identity = {"function": call.name, "fingerprint": _codec.digest(_codec.canonical(arguments, []))}
-        return Lease(self._book, _row_key(str(call.key)), clock), identity
+        identity = {"function": call.name, "fingerprint": codec.digest(codec.canonical(arguments, []))}
+        return Lease(self._records, _row_key(str(call.key)), clock), identity
 
     async def _enter(
         self, lease: Lease, identity: Record, mode: Mode, deadline: float, verifies: bool
     ) -> Record | None:
         """Take the key's entry, waiting while a twin has it. Returns the entry instead if the work is done."""
         event, poll = "start", _FIRST_POLL
-        while move := await mode.offload(self._book.store._submit, functools.partial(lease.take, event, **identity)):
+        while move := await mode.offload(self._records.store._submit, functools.partial(lease.take, event, **identity)):
             record, event = move.record, "start"
             if move.moved:
                 break
@@ -80,8 +84,8 @@ class Ledger:
 
     def _record(self, lease: Lease, value: Any) -> None:
         try:
-            outcome = {"result": _codec.Encoder().encode(value)}
-            _codec.dumps(outcome)
+            outcome = {"result": codec.Encoder().encode(value)}
+            codec.dumps(outcome)
         except Exception:
             outcome = {"unstored": type(value).__name__}
             logger.warning("%r can't store a %s, so a repeat will raise LedgerError", self, type(value).__name__)
@@ -89,7 +93,7 @@ class Ledger:
         lease.end("record", self._ttl, **identity, **outcome)
 
     def __repr__(self) -> str:
-        return f"Ledger({self._book.store!r}, name={self._book.name!r})"
+        return f"Ledger({self._records.store!r}, name={self._records.name!r})"
 
 
 def recorded_result(record: Record) -> Applied:
@@ -99,10 +103,10 @@ def recorded_result(record: Record) -> Applied:
             "return plain data such as response.json()"
         )
     try:
-        return Applied(_codec.decode(record["result"]))
+        return Applied(codec.decode(record["result"]))
     except Exception as error:
         raise LedgerError("this key has run already, but its stored result can't be read") from error
 
 
 def _row_key(key: str) -> str:
-    return _codec.digest(key)  # any text of any length becomes a key that every store takes
+    return codec.digest(key)  # any text of any length becomes a key that every store takes

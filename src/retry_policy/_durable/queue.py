@@ -1,3 +1,5 @@
+"""The pending queue, which keeps each call until it succeeds."""
+
 import builtins
 import math
 import os
@@ -9,15 +11,18 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from .. import _codec, _validate
-from .._ambient import ambient, logger
-from .._clock import Clock
+from .. import _validate
+from .._callables.parameters import Args, Kwargs
+from .._callables.target import Target
 from .._errors import RetryPolicyError
-from .._names import full_name, printable
-from .._store import Store
-from .._target import Args, Kwargs, Target
-from .._waiting import AWAITING, BLOCKING, complete
-from .book import Book, Lease
+from .._runtime.ambient import ambient
+from .._runtime.clock import Clock
+from .._runtime.logs import logger, printable
+from .._runtime.names import full_name
+from .._runtime.waiting import AWAITING, BLOCKING, complete
+from .._storage import codec
+from .._storage.store import Store
+from .leases import Lease, RecordSet
 from .records import Move, Record
 from .replay import PAGE, Replay, Sender
 from .view import PendingCall, Replayed, view
@@ -51,7 +56,7 @@ class PendingQueue:
     ) -> None:
         if not isinstance(omit, Collection):
             raise _validate.wrong_type("omit", "names of parameters", omit)
-        self._book = Book(store, "pending", name, lease)
+        self._records = RecordSet(store, "pending", name, lease)
         self._omit = [_validate.text("each name in omit", name) for name in ([omit] if isinstance(omit, str) else omit)]
         self._max_replays = _validate.count("max_replays", max_replays)
         self._key_ttl = _validate.period("key_ttl", key_ttl)
@@ -80,7 +85,7 @@ class PendingQueue:
 
     def __iter__(self) -> Iterator[PendingCall]:
         after = ""
-        while page := self._book.store.scan(self._book.space, after, PAGE):
+        while page := self._records.store.scan(self._records.space, after, PAGE):
             for after, _ in page:
                 if (move := self._send(after, "look")).state != "absent":
                     yield view(after, move)
@@ -95,13 +100,13 @@ class PendingQueue:
 
     def __len__(self) -> int:
         """The number of calls still to be sent. Dead ones don't count."""
-        return self._book.store.count(self._book.space)
+        return self._records.store.count(self._records.space)
 
     def _now(self) -> Clock:
         return self._clock or ambient.clock
 
     def _send(self, id: str, event: str, **fields: Any) -> Move:
-        return self._book.send(id, event, self._now(), **fields)
+        return self._records.send(id, event, self._now(), **fields)
 
     def _find(self, id: str, event: str, **fields: Any) -> Move:
         move = self._send(printable(_validate.text("id", id).strip().lower()), event, **fields)
@@ -122,7 +127,7 @@ class PendingQueue:
             raise _validate.wrong_type("omitted", "a dict of arguments, or a function that returns one", omitted)
         most = math.inf if limit is None else _validate.count("limit", limit)
         supply = omitted if callable(omitted) else lambda _: omitted or {}
-        return Replay(self._book, self._now(), self._senders, supply, most, self._max_replays)
+        return Replay(self._records, self._now(), self._senders, supply, most, self._max_replays)
 
     def _check(self, target: Target) -> None:
         """A record names its function, so that name must stand for one thing only."""
@@ -151,7 +156,7 @@ class PendingQueue:
 
     def _describe(self, target: Target, args: Args, kwargs: Kwargs) -> Record:
         """The record of a call. Refuses arguments that would not come back as they are."""
-        given, encoder, stored = target.parameters.given(args, kwargs), _codec.Encoder(), {}
+        given, encoder, stored = target.parameters.given(args, kwargs), codec.Encoder(), {}
         for name, value in given.items():
             try:
                 if name not in self._omit:
@@ -168,11 +173,11 @@ class PendingQueue:
         }
 
     def _start(self, lease: Lease, record: Record) -> None:
-        now = self._book.now(lease.clock)
+        now = self._records.now(lease.clock)
         with self._id_lock:
             self._last_id = max(self._last_id + 1, int(now * 1e6))
             lease.key = f"{self._last_id:014x}{os.urandom(5).hex()}"
         lease.take("start", **record)
 
     def __repr__(self) -> str:
-        return f"PendingQueue({self._book.store!r}, name={self._book.name!r})"
+        return f"PendingQueue({self._records.store!r}, name={self._records.name!r})"

@@ -17,8 +17,8 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from .. import _codec
-from .._store import KEEP, Change, Row, Space
+from .._storage import codec
+from .._storage.store import KEEP, Change, Row, Space
 
 Record = dict[str, Any]
 
@@ -44,6 +44,8 @@ live: set[str] = set()  # the leases of this process, which are good whatever th
 
 
 class Move(NamedTuple):
+    """What an event did to a record."""
+
     moved: bool
     state: str  # before the event
     record: Record
@@ -87,4 +89,4 @@ def advance(
         record["doubt"] = bool(record["doubt"] or (state == "abandoned" and record.get("busy")))
         record.update(owner=owner, busy=True, replays=record["replays"] + (event == "claim"))
     due = (math.inf if target == "dead" else record["due"]) if space.indexed else None
-    return Row(_codec.dumps(record), due, after if target == "done" else None), Move(True, state, record)
+    return Row(codec.dumps(record), due, after if target == "done" else None), Move(True, state, record)

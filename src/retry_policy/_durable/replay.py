@@ -8,14 +8,16 @@ from contextlib import ExitStack
 from contextvars import copy_context
 from typing import Any, NamedTuple
 
-from .. import _loops, _scope
-from .._ambient import logger
-from .._clock import Clock
-from .._codec import Changed
-from .._names import loaded_module, module_name, printable
-from .._target import Args, Kwargs, Target
-from .._waiting import Mode
-from .book import Book, Lease
+from .. import _scope
+from .._callables.parameters import Args, Kwargs
+from .._callables.target import Target
+from .._runtime import interrupts, loops
+from .._runtime.clock import Clock
+from .._runtime.logs import logger, printable
+from .._runtime.names import loaded_module, module_name
+from .._runtime.waiting import Mode
+from .._storage.codec import Changed
+from .leases import Lease, RecordSet
 from .records import Move
 from .view import PendingCall, Replayed, view
 
@@ -23,6 +25,8 @@ PAGE = 500
 
 
 class Sender(NamedTuple):
+    """A function that has been decorated with a queue, and how to send one of its records."""
+
     target: Target
     resend: Callable[[Args, Kwargs, Lease], Any]
 
@@ -36,32 +40,34 @@ class _Unusable(Exception):
 
 
 class Replay:
+    """Claims each record that is due, sends it, and counts how that went."""
+
     def __init__(
         self,
-        book: Book,
+        record_set: RecordSet,
         clock: Clock,
         senders: Mapping[str, Sender],
         supply: Callable[[PendingCall], Mapping[str, Any]],
         limit: float,
         max_replays: int,
     ) -> None:
-        self.book, self.clock, self.senders = book, clock, senders
+        self.record_set, self.clock, self.senders = record_set, clock, senders
         self.supply, self.limit, self.max_replays = supply, limit, max_replays
         self.counts = Replayed()
         self.told: set[str] = set()
         self.stack = ExitStack()
 
     async def run(self, mode: Mode) -> Replayed:
-        store, space, counts = self.book.store, self.book.space, self.counts
+        store, space, counts = self.record_set.store, self.record_set.space, self.counts
         ask = functools.partial(mode.offload, store._submit)
         # Calls that are parked meanwhile must not keep the pass going for ever.
         limit, key = min(self.limit, await ask(lambda: store.count(space))), ""
         with self.stack:
             while limit and (page := await ask(functools.partial(store.scan, space, key, PAGE))):
-                now = await ask(lambda: self.book.now(self.clock))
+                now = await ask(lambda: self.record_set.now(self.clock))
                 for key, due in page:
                     if due <= now and counts.sent + counts.parked + counts.dead < limit:
-                        move = await ask(functools.partial(self.book.send, key, "look", self.clock))
+                        move = await ask(functools.partial(self.record_set.send, key, "look", self.clock))
                         if move.state in ("due", "abandoned", "damaged"):
                             await self._one(mode, key, move)
                 if counts.sent + counts.parked + counts.dead >= limit:
@@ -69,7 +75,7 @@ class Replay:
         return counts
 
     async def _one(self, mode: Mode, key: str, seen: Move) -> None:
-        lease, send, problem = Lease(self.book, key, self.clock), None, None
+        lease, send, problem = Lease(self.record_set, key, self.clock), None, None
         try:
             send = await self._prepare(mode, lease, seen) if seen.record else None
         except _Unusable as unusable:
@@ -81,7 +87,7 @@ class Replay:
                 logger.warning("replay skips %s", printable(str(why)))
             return
 
-        submit = self.book.store._submit
+        submit = self.record_set.store._submit
         uncounted = {"busy": False, "replays": seen.record.get("replays", 0)}
         move = await mode.offload(submit, lambda: lease.take("claim"), lambda _: lease.end("park", **uncounted))
         if move is None or not (move.moved or move.state == "damaged"):
@@ -112,8 +118,8 @@ class Replay:
                 self._runner.run(send(), context=copy_context())
             else:
                 await mode.offload(lambda job: self._thread.submit(job), functools.partial(copy_context().run, send))
-        except Exception:  # the record says how it went
-            pass
+        except Exception as error:  # the record says how it went
+            interrupts.do_not_swallow(error)
         finally:
             _scope.active.reset(token)
 
@@ -135,7 +141,7 @@ class Replay:
         call = view(lease.key, seen)
         target, resend = self._sender(call.function)
         is_async = target.is_awaited
-        if is_async and not mode.is_async and _loops.current():
+        if is_async and not mode.is_async and loops.current():
             raise TypeError("replay can't send an async function's calls from inside an event loop: await areplay")
         try:
             values, omitted = call.arguments, [str(name) for name in seen.record["omitted"]]
@@ -150,6 +156,7 @@ class Replay:
         try:
             supplied = dict(await mode.resolve(self.supply(call)) or {}) if omitted else {}
         except Exception as error:
+            interrupts.do_not_swallow(error)
             raise _NotHere(f"{call.function}: the function given as omitted raised {type(error).__name__}") from None
         if missing := [name for name in omitted if name not in supplied]:
             raise _NotHere(f"{call.function}: give it the omitted {', '.join(missing)}")

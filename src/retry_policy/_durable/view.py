@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .. import _codec
+from .._storage import codec
 from .records import Move
 
 
@@ -39,7 +39,7 @@ class PendingCall:
     @property
     def arguments(self) -> dict[str, Any]:
         """The stored arguments by name. Their classes' modules must be imported."""
-        return dict(_codec.decode(self._stored or {}))
+        return dict(codec.decode(self._stored or {}))
 
 
 def view(key: str, move: Move) -> PendingCall:

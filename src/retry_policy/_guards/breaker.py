@@ -1,22 +1,28 @@
+"""The circuit breaker. Its transitions are in `circuit.py`."""
+
 import functools
 import logging
 from datetime import timedelta
 from typing import Any
 
 from .. import _validate
-from .._ambient import ambient, log_callback_error, logger
-from .._clock import Clock
+from .._classify.verdict import Verdict
 from .._errors import CircuitOpenError
-from .._events import BreakerChange, BreakerState
-from .._store import Store
-from .._waiting import BLOCKING, Mode
+from .._events import BreakerChange, BreakerState, Call
+from .._runtime.ambient import ambient
+from .._runtime.clock import REAL, Clock
+from .._runtime.logs import log_callback_error, logger
+from .._runtime.waiting import BLOCKING, Mode
+from .._storage.store import Store
 from . import circuit
-from .cell import Cell, PerClock, State, Step, T, identity
+from .base import Guard, Permit, Report, Terms, Veto
+from .state import GuardState, PerClock, StateHolder, T, Transition, identity
 
 _STATES: tuple[BreakerState, ...] = ("closed", "open", "half_open")
 
 
-def _watched(state: State, now: float, step: Step[T], *args: Any) -> tuple[State, tuple[T, int, int]]:
+def _watched(state: GuardState, now: float, step: Transition[T], *args: Any) -> tuple[GuardState, tuple[T, int, int]]:
+    """Take a step, and also return the phase before and after it."""
     after, result = step(state, now, *args)
     return after, (result, state[0], after[0])
 
@@ -53,7 +59,7 @@ class CircuitBreaker:
             _validate.count("min_attempts", min_attempts),
         )
         self.name, self._shared = _, shared = identity("breaker", name, store, rule.window + rule.cooldown)
-        self._cells = PerClock(lambda clock: Cell(circuit.INITIAL, clock, shared))
+        self._holders = PerClock(lambda clock: StateHolder(circuit.INITIAL, clock, shared))
         self._clock: Clock | None = None  # the `clock` option of the policy that used it last
 
     @property
@@ -69,27 +75,11 @@ class CircuitBreaker:
         """Close the breaker and forget its failures."""
         self._by_hand(self._rule.reset)
 
-    def _by_hand(self, step: Step[Any]) -> int:
-        return int(self._announce(*self._cells.get(self._clock or ambient.clock).apply(_watched, step)))
+    def _by_hand(self, step: Transition[Any]) -> int:
+        return int(self._announce(*self._holders.get(self._clock or ambient.clock).apply(_watched, step)))
 
-    async def _admit(self, mode: Mode, clock: Clock, held: int) -> int:
-        def undo(change: Any) -> None:
-            self._give_back(BLOCKING, clock, change[0][0])
-
-        ticket, wait = self._announce(
-            *await self._cells.get(clock).run(mode, _watched, self._rule.admit, held, undo=undo)
-        )
-        if ticket == circuit.REFUSED:
-            raise self._refusal(wait)
-        return int(ticket)
-
-    async def _record(self, mode: Mode, clock: Clock, ticket: int, outcome: int) -> float:
-        change = await self._cells.get(clock).run(mode, _watched, self._rule.record, ticket, outcome)
-        return float(self._announce(*change))
-
-    def _give_back(self, mode: Mode, clock: Clock, ticket: int) -> None:
-        job = functools.partial(self._cells.get(clock).apply, self._rule.record, ticket, circuit.NEITHER)
-        mode.detach(self._shared.store._submit, job) if self._shared else job()
+    def _guard(self) -> Guard:
+        return _Guard(self)
 
     def _refusal(self, wait: float) -> CircuitOpenError:
         return CircuitOpenError(f"{self!r} is open; try again in {wait:.3g} s", wait)
@@ -111,3 +101,97 @@ class CircuitBreaker:
             return f"CircuitBreaker(name={self.name!r})"
         opens = f"failures={rule.failures}" if rule.failures else f"failure_ratio={rule.failure_ratio:g}"
         return f"CircuitBreaker({opens}, window={rule.window:g}, cooldown={rule.cooldown:g})"
+
+
+class _Guard(Guard):
+    """A breaker, in a policy that may have a clock of its own."""
+
+    __slots__ = ("_breaker", "_own_clock")
+
+    def __init__(self, breaker: CircuitBreaker) -> None:
+        self._breaker = breaker
+        self._own_clock: Clock | None = None
+
+    def use_clock(self, own_clock: Clock | None) -> None:
+        self._own_clock = own_clock
+        self._breaker._clock = own_clock or self._breaker._clock
+
+    @property
+    def is_shared(self) -> bool:
+        return self._breaker._shared is not None
+
+    def permit(self, call: Call, clock: Clock, ticket: int | None = None) -> Permit:
+        self._breaker._clock = self._own_clock
+        return _Permit(self._breaker, clock, circuit.REFUSED if ticket is None else ticket)
+
+    @property
+    def can_admit_at_once(self) -> bool:
+        return not self.is_shared
+
+    def admit_at_once(self, clock: Clock, now: float) -> int | None:
+        breaker = self._breaker
+        breaker._clock = self._own_clock
+        holder = breaker._holders.real if clock is REAL else breaker._holders.get(clock)
+        return breaker._rule.ticket_if_closed(holder.state)
+
+    def succeeded(self, clock: Clock, now: float, ticket: int) -> None:
+        breaker = self._breaker
+        holder = breaker._holders.real if clock is REAL else breaker._holders.get(clock)
+        with holder.lock:
+            holder.state, _ = breaker._rule.record(holder.state, now, ticket, circuit.SUCCESS)
+
+
+class _Permit(Permit):
+    """Holds an attempt's ticket, which in a breaker that is not closed is the right to probe."""
+
+    __slots__ = ("_breaker", "_holder", "_ticket")
+
+    def __init__(self, breaker: CircuitBreaker, clock: Clock, ticket: int) -> None:
+        self._breaker, self._holder, self._ticket = breaker, breaker._holders.get(clock), ticket
+
+    async def admit(self, terms: Terms) -> bool:
+        breaker = self._breaker
+        change = await self._holder.run(terms.mode, _watched, breaker._rule.admit, self._ticket, undo=self._undo)
+        self._ticket, wait = change[0]
+        breaker._announce(*change)
+        if self._ticket == circuit.REFUSED:
+            raise breaker._refusal(wait)
+        return False
+
+    def _undo(self, change: Any) -> None:
+        """The task was cancelled while its ticket was on the way from the store."""
+        (ticket, _), _, _ = change
+        self._give_back(BLOCKING, ticket)
+
+    def check(self) -> None:
+        holder = self._holder
+        _, open_for = self._breaker._rule.record(holder.state, holder.now(), circuit.REFUSED, circuit.NEITHER)
+        if open_for:
+            raise self._breaker._refusal(open_for)
+
+    async def report(self, mode: Mode, report: Report) -> Veto | None:
+        breaker = self._breaker
+        change = await self._holder.run(mode, _watched, breaker._rule.record, self._ticket, _health(report.verdict))
+        self._ticket = circuit.REFUSED
+        open_for = breaker._announce(*change)
+        return Veto("circuit_open", breaker._refusal(open_for)) if open_for > report.wait + 1e-6 else None
+
+    def release(self, mode: Mode) -> None:
+        ticket, self._ticket = self._ticket, circuit.REFUSED
+        if ticket != circuit.REFUSED:
+            self._give_back(mode, ticket)
+
+    def _give_back(self, mode: Mode, ticket: int) -> None:
+        job = functools.partial(self._holder.apply, self._breaker._rule.record, ticket, circuit.NEITHER)
+        if shared := self._breaker._shared:
+            mode.detach(shared.store._submit, job)
+        else:
+            job()
+
+
+def _health(verdict: Verdict | None) -> int:
+    """What an attempt says of the service. A throttle, a bug or an inner policy's refusal says nothing."""
+    if verdict is None or verdict.is_a_healthy_answer:
+        return circuit.SUCCESS
+    failed = verdict.retry and not (verdict.throttled or verdict.refusal)
+    return circuit.FAILURE if failed else circuit.NEITHER

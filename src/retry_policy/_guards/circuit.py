@@ -12,7 +12,7 @@ before a trip are told apart, and ignored.
 
 from dataclasses import dataclass
 
-from .cell import LONG_AGO, State
+from .state import LONG_AGO, GuardState
 
 CLOSED, OPEN, HALF_OPEN = range(3)
 SUCCESS, FAILURE, NEITHER = range(3)
@@ -21,7 +21,7 @@ REFUSED = -1
 _BUCKETS = 20.0
 
 
-def _fresh(phase: int, epoch: int, tripped: int = 0, until: float = 0.0) -> State:
+def _fresh(phase: int, epoch: int, tripped: int = 0, until: float = 0.0) -> GuardState:
     """After these four come the newest bucket (start, attempts, failures) and the older ones."""
     return phase, epoch, tripped, until, LONG_AGO, 0, 0, ()
 
@@ -31,13 +31,15 @@ INITIAL = _fresh(CLOSED, 0)
 
 @dataclass(frozen=True, slots=True)
 class Circuit:
+    """A breaker's settings, and its transitions as pure steps."""
+
     failures: int | None
     window: float
     cooldown: float
     failure_ratio: float
     min_attempts: int
 
-    def admit(self, state: State, now: float, held: int) -> tuple[State, tuple[int, float]]:
+    def admit(self, state: GuardState, now: float, held: int) -> tuple[GuardState, tuple[int, float]]:
         """Returns a ticket, or REFUSED and the wait. A probe that had to queue comes again with the one it `held`."""
         phase, epoch, tripped, until = state[:4]
         if phase == CLOSED:
@@ -48,7 +50,7 @@ class Circuit:
             epoch += 1
         return _fresh(HALF_OPEN, epoch, tripped, now + self.cooldown), (epoch, 0.0)
 
-    def record(self, state: State, now: float, ticket: int, outcome: int) -> tuple[State, float]:
+    def record(self, state: GuardState, now: float, ticket: int, outcome: int) -> tuple[GuardState, float]:
         """Returns how much longer the breaker stays open."""
         phase, epoch, tripped, until, start, attempts, failures, past = state
         if phase != CLOSED:
@@ -74,11 +76,16 @@ class Circuit:
             return self.trip(state, now)
         return (phase, epoch, tripped, until, *recent[0], past), 0.0
 
-    def trip(self, state: State, now: float) -> tuple[State, float]:
+    def trip(self, state: GuardState, now: float) -> tuple[GuardState, float]:
         return _fresh(OPEN, state[1] + 1, state[1] + 1, now + self.cooldown), self.cooldown
 
-    def reset(self, state: State, now: float) -> tuple[State, float]:
+    def reset(self, state: GuardState, now: float) -> tuple[GuardState, float]:
         return _fresh(CLOSED, state[1] + 1), 0.0
 
-    def look(self, state: State, now: float) -> tuple[State, int]:
-        return state, HALF_OPEN if state[0] == OPEN and now >= state[3] - 1e-6 else state[0]
+    def ticket_if_closed(self, state: GuardState) -> int | None:
+        phase, epoch = state[0], state[1]
+        return epoch if phase == CLOSED else None
+
+    def look(self, state: GuardState, now: float) -> tuple[GuardState, int]:
+        phase, _, _, until = state[:4]
+        return state, HALF_OPEN if phase == OPEN and now >= until - 1e-6 else phase

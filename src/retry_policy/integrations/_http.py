@@ -4,19 +4,21 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from time import monotonic
 from typing import Any
+from urllib.parse import urlsplit
 
-from .. import _scope, _streams, _validate
-from .._ambient import ambient
-from .._classify import probe
+from .. import _scope, _validate
+from .._callables import bookmarks
+from .._callables.parameters import Args, Kwargs
+from .._callables.target import Kind, Provider, Target
+from .._classify import probe, writes
 from .._classify.tables import BODY_STATUSES
-from .._drivers.functions import drive, drive_async
-from .._drivers.site import Site
+from .._classify.verdict import LOST, Write
+from .._drivers.binding import Binding
+from .._drivers.wrapper import for_requests
 from .._keys import random_key
 from .._policy import RetryPolicy
 from .._scope import Scope, active
-from .._target import Args, Kind, Kwargs, Provider, Target
 
 KEY_HEADER = "Idempotency-Key"
 # RFC 9110, section 9.2.2, and QUERY. Any other method counts as a write.
@@ -33,17 +35,20 @@ _NEEDS_A_FUNCTION = {
 class Requests(Target, ABC):
     """The function that sends one request, which is its first argument."""
 
-    __slots__ = ("send",)
+    __slots__ = ()
 
-    def __init__(self, send: Callable[..., Any], kind: Kind, name: str) -> None:
+    is_request = True
+
+    def __init__(self, send: Callable[..., Any], kind: Kind, name: str, status: str = "status_code") -> None:
         def attempt(*args: Any) -> Any:
-            return self.peek(send(*args))
+            response = send(*args)
+            return self.peek(response) if getattr(response, status) in BODY_STATUSES else response
 
         async def async_attempt(*args: Any) -> Any:
-            return await self.peek(await send(*args))
+            response = await send(*args)
+            return await self.peek(response) if getattr(response, status) in BODY_STATUSES else response
 
         super().__init__(attempt if kind is Kind.FUNCTION else async_attempt, kind, name)
-        self.send = send
 
     @abstractmethod
     def peek(self, response: Any) -> Any:
@@ -62,7 +67,7 @@ class Requests(Target, ABC):
         """The bytes, text and files that tell this body from another."""
 
     @abstractmethod
-    def streams(self, request: Any) -> Iterable[Any]:
+    def body_streams(self, request: Any) -> Iterable[Any]:
         """The files and iterators that the body is read from."""
 
     def check(self, options: Mapping[str, Any]) -> None:
@@ -97,18 +102,35 @@ class Requests(Target, ABC):
         args[0].headers[KEY_HEADER] = key
         return args, kwargs
 
-    def provider(self, option: Provider | None, args: Args, parent: Scope | None) -> Provider | None:
+    def destination(self, args: Args) -> str:
+        """Without its query, which may hold a timestamp or a signature just as the body may."""
+        return urlsplit(str(args[0].url))._replace(query="", fragment="").geturl()
+
+    def provider(self, option: Provider | None, args: Args, around: tuple[Scope, ...]) -> Provider | None:
         if args[0].method in IDEMPOTENT_METHODS:
             return None
-        outer = _scope.keyed(parent)
-        return random_key if outer and outer.keys_requests else option  # under a key, random_key is derived from it
+        # A ledger's key, or the one that a queue makes up for itself, says nothing of what the server honours.
+        outer = _scope.key_holder(around)
+        if outer and outer.plan.idempotency_key is not None and outer.plan.idempotent is not False:
+            return random_key  # which is then derived from the outer key
+        return option
+
+    def write(self, args: Args) -> Write | None:
+        return None if args[0].method in IDEMPOTENT_METHODS else Write(LOST, writes.key_in(args[0].headers))
 
     def idempotent(self, args: Args, option: bool | None) -> bool | None:
-        safe = args[0].method in IDEMPOTENT_METHODS or self.callers_key(args, {}) is not None
-        return safe if option is None else option
+        if option is not None:
+            return option
+        write = self.write(args)
+        return write is None or write.key is not None
 
-    def uploads(self, args: Args, kwargs: Kwargs, deep: bool) -> Iterable[Any]:
-        return self.streams(args[0])
+    def streams(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        return list(self.body_streams(args[0]))
+
+    def values(self, args: Args, kwargs: Kwargs) -> Iterable[Any]:
+        """Its streams, and its key, which counts as passed in because the request is sent again as it is."""
+        write = self.write(args)
+        return [*self.body_streams(args[0]), *(write.key.split() if write and write.key else ())]
 
     def host(self, args: Args) -> str | None:
         return probe.host(args[0].url)
@@ -119,56 +141,28 @@ def _hash(part: Any) -> str | None:
     digest = hashlib.sha256()
     if isinstance(part, bytes | bytearray | str):
         digest.update(part.encode() if isinstance(part, str) else part)
-    elif hasattr(part, "read") and (rewind := _streams.mark(part, False))():
+    elif hasattr(part, "read") and (bookmark := bookmarks.mark(part, late=False)).usable():
         while chunk := part.read(_MAX_PEEK):
             digest.update(chunk.encode() if isinstance(chunk, str) else chunk)
-        rewind()
+        bookmark.rewind()
     else:
         return None
     return digest.hexdigest()
 
 
-def cover(policy: RetryPolicy | None, target: Requests, status: str = "status_code") -> Callable[..., Any]:
-    """`target.send` under the policy. A request has no inner calls, so its fast path is shorter than a function's."""
+def cover(policy: RetryPolicy | None, target: Requests) -> Callable[..., Any]:
+    """The function that sends a request under the policy."""
     if not isinstance(policy, RetryPolicy | None):
         raise _validate.wrong_type("policy", "a RetryPolicy, as retry_policy() returns", policy)
-    site, send = Site((policy or RetryPolicy())._declared, target), target.send
 
-    def is_quick(request: Any) -> bool:
-        if site.careful or ambient.careful or site.gate is not None:
-            return False
-        return target.is_simple(request) and (request.method in IDEMPOTENT_METHODS or active.get() is None)
+    def needs_a_run(request: Any) -> bool:
+        """A write inside another call may get a key from it, and has to tell it what happened."""
+        return not target.is_simple(request) or (active.get() is not None and request.method not in IDEMPOTENT_METHODS)
 
-    def handle(*args: Any) -> Any:
-        if not is_quick(args[0]):
-            return drive(site.start(args, {}))
-        started = monotonic()
-        try:
-            if getattr(response := send(*args), status) < 400:
-                return response
-            run = site.take_over(args, {}, None, started, None, target.peek(response))
-        except BaseException as error:
-            if not (run := site.take_over(args, {}, None, started, None)).catch(error):
-                raise
-        return drive(run)
-
-    async def handle_async(*args: Any) -> Any:
-        if not is_quick(args[0]):
-            return await drive_async(site.start(args, {}))
-        started = monotonic()
-        try:
-            if getattr(response := await send(*args), status) < 400:
-                return response
-            run = site.take_over(args, {}, None, started, None, await target.peek(response))
-        except BaseException as error:
-            if not (run := site.take_over(args, {}, None, started, None)).catch(error):
-                raise
-        return await drive_async(run)
-
-    return handle if target.kind is Kind.FUNCTION else handle_async
+    return for_requests(Binding((policy or RetryPolicy())._declared, target), needs_a_run)
 
 
-def worth_reading(status: int, headers: Mapping[str, str]) -> bool:
-    """Whether the body is small, and may say if this status is worth retrying."""
-    length = headers.get("Content-Length", "") if status in BODY_STATUSES else ""
+def worth_reading(headers: Mapping[str, str]) -> bool:
+    """Whether the body is small enough to be read, for what it says of the status."""
+    length = headers.get("Content-Length", "")
     return length.isdecimal() and 0 < int(length) <= _MAX_PEEK

@@ -5,14 +5,31 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from .._callables.bookmarks import Bookmark
+from .._callables.target import Kind
 from .._policy import RetryPolicy
-from .._streams import Rewind
-from .._target import Kind
 from .._validate import wrong_type
 from ._http import Requests, cover, worth_reading
 
 
+class _BodyBookmark(Bookmark):
+    """httpx reads a body through a stream of its own, which remembers that it has been consumed."""
+
+    def __init__(self, stream: Any, source: Bookmark) -> None:
+        self._stream, self._source = stream, source
+
+    def usable(self) -> bool:
+        return not self._stream._is_stream_consumed or self._source.usable()
+
+    def rewind(self) -> bool:
+        if self._stream._is_stream_consumed and self._source.rewind():
+            self._stream._is_stream_consumed = False
+        return not self._stream._is_stream_consumed
+
+
 class _Requests(Requests):
+    """What sync and async requests have in common."""
+
     __slots__ = ("request_type",)
 
     def __init__(self, send: Callable[..., Any], kind: Kind, client: Any) -> None:
@@ -36,7 +53,7 @@ class _Requests(Requests):
         source = getattr(body, "_stream", body)
         return source if isinstance(source, list | tuple) else (source,)
 
-    def streams(self, request: Any) -> Iterable[Any]:
+    def body_streams(self, request: Any) -> Iterable[Any]:
         stream = request.stream
         if self.is_simple(request):
             return ()
@@ -44,16 +61,10 @@ class _Requests(Requests):
             return [field.file for field in stream.fields if not isinstance(getattr(field, "file", b""), str | bytes)]
         return () if isinstance(getattr(stream, "_stream", None), bytes | list | tuple) else (stream,)
 
-    def mark(self, stream: Any, late: bool) -> Rewind:
-        if not hasattr(stream, "_is_stream_consumed"):
-            return super().mark(stream, late)
-        rewind_source = super().mark(stream._stream, late)
-
-        def rewind() -> bool:
-            stream._is_stream_consumed = stream._is_stream_consumed and not rewind_source()
-            return not stream._is_stream_consumed
-
-        return rewind
+    def mark(self, stream: Any, late: bool) -> Bookmark:
+        if hasattr(stream, "_is_stream_consumed"):
+            return _BodyBookmark(stream, super().mark(stream._stream, late))
+        return super().mark(stream, late)
 
     def keep_body(self, response: Any, raw: bytes) -> None:
         """Let the policy read the body, and leave the response unread for the client."""
@@ -66,26 +77,32 @@ class _Requests(Requests):
 
 
 class _SyncRequests(_Requests):
+    """The requests of a sync client."""
+
     __slots__ = ()
 
     def peek(self, response: Any) -> Any:
-        if worth_reading(response.status_code, response.headers):
+        if worth_reading(response.headers):
             with contextlib.closing(response.stream) as stream:
                 self.keep_body(response, b"".join(stream))
         return response
 
 
 class _AsyncRequests(_Requests):
+    """The requests of an async client."""
+
     __slots__ = ()
 
     async def peek(self, response: Any) -> Any:
-        if worth_reading(response.status_code, response.headers):
+        if worth_reading(response.headers):
             async with contextlib.aclosing(response.stream) as stream:
                 self.keep_body(response, b"".join([chunk async for chunk in stream]))
         return response
 
 
 class Sync:
+    """The methods of a sync transport."""
+
     _client: Any  # the module
 
     def __init__(self, policy: RetryPolicy | None = None, transport: Any = None) -> None:
@@ -109,6 +126,8 @@ class Sync:
 
 
 class Async:
+    """The methods of an async transport."""
+
     _client: Any
 
     def __init__(self, policy: RetryPolicy | None = None, transport: Any = None) -> None:

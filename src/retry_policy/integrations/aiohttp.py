@@ -16,9 +16,9 @@ from aiohttp import (
     ServerDisconnectedError,
 )
 
+from .._callables.bookmarks import Bookmark
+from .._callables.target import Kind
 from .._policy import RetryPolicy
-from .._streams import Rewind
-from .._target import Kind
 from ._http import IDEMPOTENT_METHODS, Requests, cover, worth_reading
 
 __all__ = ["retry_middleware"]
@@ -27,10 +27,12 @@ _gave_up: ContextVar[tuple[object, Exception] | None] = ContextVar("retry_policy
 
 
 class _Requests(Requests):
+    """aiohttp's requests."""
+
     __slots__ = ()
 
     async def peek(self, response: Any) -> Any:
-        if worth_reading(response.status, response.headers):
+        if worth_reading(response.headers):
             await response.read()
         return response
 
@@ -44,11 +46,11 @@ class _Requests(Requests):
         payloads = [part[0] for part in request.body] if isinstance(request.body, MultipartWriter) else [request.body]
         return [getattr(payload, "_value", payload) for payload in payloads]
 
-    def streams(self, request: Any) -> Iterable[Any]:
+    def body_streams(self, request: Any) -> Iterable[Any]:
         return () if isinstance(request.body, bytes | BytesPayload) else (request.body,)
 
-    def mark(self, stream: Any, late: bool) -> Rewind:
-        return lambda: not stream.consumed  # aiohttp rewinds its own payloads, and knows when it can't
+    def mark(self, stream: Any, late: bool) -> Bookmark:
+        return Bookmark(lambda: not stream.consumed)  # aiohttp rewinds its own payloads, and knows when it can't
 
 
 async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
@@ -59,7 +61,7 @@ async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientRes
 
 def retry_middleware(policy: RetryPolicy | None = None) -> ClientMiddlewareType:
     """For `aiohttp.ClientSession(middlewares=[...])`."""
-    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"), status="status")
+    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp", status="status"))
 
     async def middleware(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
         # After a broken connection aiohttp starts an idempotent request over, which would double the policy's tries.

@@ -5,8 +5,8 @@ from typing import Any, get_args
 
 from opentelemetry import metrics, trace
 
-from .._ambient import Handle, add_listener
 from .._events import Attempt, BreakerChange, BreakerState, Failure
+from .._runtime.ambient import Handle, add_listener
 from .._validate import wrong_type
 
 __all__ = ["instrument"]
@@ -35,6 +35,8 @@ class _Bounded:
 
 
 class _Telemetry:
+    """The instruments, and the listeners that feed them."""
+
     def __init__(self, meter: metrics.Meter) -> None:
         self.attempts = meter.create_counter("retry_policy.attempts", "{attempt}", "Attempts, first ones included.")
         self.give_ups = meter.create_counter("retry_policy.give_ups", "{call}", "Calls that ended badly.")

@@ -6,8 +6,8 @@ from typing import Any
 from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
 
+from .._callables.target import Kind
 from .._policy import RetryPolicy
-from .._target import Kind
 from ._http import Requests, cover, worth_reading
 
 __all__ = ["RetryAdapter"]
@@ -16,10 +16,12 @@ _IN_MEMORY = (type(None), bytes, str, bytearray)
 
 
 class _Requests(Requests):
+    """The prepared requests of a session."""
+
     __slots__ = ()
 
     def peek(self, response: Any) -> Any:
-        if worth_reading(response.status_code, response.headers):
+        if worth_reading(response.headers):
             response.content  # noqa: B018 - reads the body
         return response
 
@@ -32,7 +34,7 @@ class _Requests(Requests):
     def parts(self, request: Any) -> Iterable[Any]:
         return request.body if isinstance(request.body, list | tuple) else (self.body(request),)
 
-    def streams(self, request: Any) -> Iterable[Any]:
+    def body_streams(self, request: Any) -> Iterable[Any]:
         return () if isinstance(request.body, (*_IN_MEMORY, list, tuple)) else (request.body,)
 
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 
-from .._store import KEEP, Space, Step, Store, T
+from .._storage.store import KEEP, Space, Step, Store, T
 
 
 class MemoryStore(Store):

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlsplit
 
 from .. import _validate
 from .._errors import StoreError
-from .._names import full_name
-from .._store import FORMAT, KEEP, Space, Step, Store, T
+from .._runtime.names import full_name
+from .._storage.store import FORMAT, KEEP, Space, Step, Store, T
 
 # Algorithms stay in Python, so all that the server does is compare and set. It answers with its time, and with what
 # it holds if that is not what we expected. KEYS: the row, and its two indexes if it has any.

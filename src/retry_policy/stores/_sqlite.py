@@ -9,7 +9,7 @@ from datetime import timedelta
 
 from .. import _validate
 from .._errors import StoreError
-from .._store import FORMAT, KEEP, Row, Space, Step, Store, T
+from .._storage.store import FORMAT, KEEP, Row, Space, Step, Store, T
 
 _APPLICATION_ID = 0x52747279  # "Rtry"
 _SCHEMA = (

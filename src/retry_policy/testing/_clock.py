@@ -14,10 +14,11 @@ from datetime import timedelta
 from random import Random
 from typing import Self
 
-from .. import _loops, _validate
-from .._ambient import ambient
-from .._clock import VirtualClock
-from .._waiting import TaskSignal, ThreadSignal
+from .. import _validate
+from .._runtime import loops
+from .._runtime.ambient import ambient
+from .._runtime.clock import VirtualClock
+from .._runtime.waiting import TaskSignal, ThreadSignal
 
 # No public interface says that a loop or a thread is idle, so idleness is a stretch without use of the clock.
 _QUIET_TURNS = 40  # of an event loop
@@ -28,6 +29,8 @@ _watches: ContextVar[tuple["_Timer", ...]] = ContextVar("retry_policy_watches", 
 
 
 class _Timer:
+    """Something that is due at a moment of fake time."""
+
     __slots__ = ("fire", "waits")
 
     def __init__(self, fire: Callable[[], object], waits: float) -> None:
@@ -94,7 +97,7 @@ class FakeClock(VirtualClock):
 
     async def asleep(self, seconds: float) -> None:
         """Wait in fake time, while other tasks run."""
-        loop, signal = _loops.running(), TaskSignal()
+        loop, signal = loops.running(), TaskSignal()
         asleep = [loop.key]
 
         def wake() -> None:
@@ -115,7 +118,7 @@ class FakeClock(VirtualClock):
             if asleep:
                 wake()
 
-    async def _pump(self, loop: _loops.Loop) -> None:
+    async def _pump(self, loop: loops.Loop) -> None:
         try:
             quiet, events, since = 0, self._events, time.monotonic()
             while self._sleepers[loop.key]:
@@ -187,7 +190,7 @@ class FakeClock(VirtualClock):
                 watch.waits -= 1
 
     def _watch(self, seconds: float, fire: Callable[[], object]) -> Callable[[], object]:
-        loop, deadline, armed = _loops.running(), self._now + seconds, [fire]
+        loop, deadline, armed = loops.running(), self._now + seconds, [fire]
 
         def expire() -> None:
             if armed:

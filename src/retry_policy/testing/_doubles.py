@@ -2,7 +2,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from .. import _validate
-from .._ambient import ambient
+from .._runtime.ambient import ambient
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""One call, from its key to its ending. Start with `run.py`."""

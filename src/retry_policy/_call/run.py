@@ -1,0 +1,486 @@
+"""One call, and every transition that it makes.
+
+    From        By          When                                                       To
+    NEW         _open       it has its key, and is written down if it is durable       ADMITTING
+                            an earlier call with this key left a doubt                 REVIEWING
+    ADMITTING   _admit      the guards let it in, and its uploads are rewound          READY
+    READY       the driver  calls the function, inside `with run:`                     RUNNING, then TRIED
+    TRIED       settle      the decision is to retry, or to verify after the backoff   WAITING
+                            the decision is to verify at once                          REVIEWING
+                postpone    the function only returned a coroutine or generator        ADMITTING
+    WAITING     _rest       the failed attempt has been let go of                      SLEEPING
+    SLEEPING    the driver  has slept, or has left that to `advance`                   REVIEWING
+    REVIEWING   _review     `verify` has answered, and the decision is still to retry  ADMITTING
+
+Any step may lead to DONE instead: by `_succeed`, by `_give_up`, or by `abandon` if the call is cancelled or
+interrupted. Whether to retry, verify or stop is for `decide` to say. Every driver is the same loop:
+
+    while run.proceed():      # or `await run.advance()`
+        with run:
+            run.attempt.value = fn(*args, **kwargs)
+    return run.outcome()
+"""
+
+import enum
+import functools
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from .. import _scope
+from .._callables.parameters import Args, Kwargs
+from .._callables.target import Target
+from .._classify import errors, responses
+from .._classify.verdict import LOST, NOT_APPLIED, Verdict
+from .._errors import RetryPolicyError, UnmatchedWrite
+from .._events import Applied, Attempt, Call, Failure
+from .._guards.base import Report
+from .._guards.permits import Permits
+from .._options.plan import Plan
+from .._runtime import chains, interrupts
+from .._runtime.ambient import ambient
+from .._runtime.waiting import Mode, complete
+from .._scope import Scope
+from . import endings, report, uploads, verify, waits
+from .attempt import NO_ATTEMPT, AttemptState
+from .decide import UNMATCHED_WRITE, Answer, Decision, Facts, danger_in, decide, stop_for
+from .safety import Safety
+
+if TYPE_CHECKING:
+    from .._durable.leases import Lease
+    from .._durable.recorder import Recorder
+
+
+class Phase(enum.Enum):
+    """Where a call stands. See the table above."""
+
+    NEW = enum.auto()
+    ADMITTING = enum.auto()
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    TRIED = enum.auto()
+    WAITING = enum.auto()
+    SLEEPING = enum.auto()
+    REVIEWING = enum.auto()
+    DONE = enum.auto()
+
+
+NEW, ADMITTING, READY, RUNNING, TRIED, WAITING, SLEEPING, REVIEWING, DONE = Phase
+
+_HOPELESS = ("final", "unsafe", "spent_argument")  # no fallback, and no replay
+_ROUNDING = 1e-6
+
+
+class Run:
+    """A call's state, from its first attempt to its last. Only its own methods change it."""
+
+    __slots__ = (
+        "_attempts", "_began", "_call", "_error", "_handling", "_permits", "_recorder", "_safety",
+        "_uploads", "_value", "attempt", "mode", "number", "on_failure", "phase", "plan", "replayed", "scope", "wait",
+    )  # fmt: skip
+
+    def __init__(self, scope: Scope, mode: Mode, began: float) -> None:
+        self.scope = scope
+        self.plan: Plan = scope.plan
+        self.mode = mode
+        self.phase = NEW
+        self.number = 0  # of attempts so far
+        self.attempt = NO_ATTEMPT  # the latest
+        self.wait = 0.0  # the latest
+        self.replayed: Lease | None = None  # the record, if this call comes from the pending queue
+        self.on_failure: Callable[[Failure], object] | None = None
+
+        outer = scope.link[0]
+        self._safety = Safety((scope,) if outer is None else (scope, *_scope.enclosing(outer)))
+        self._began = began
+        self._attempts: tuple[Attempt, ...] = ()
+        self._call: Call | None = None
+        self._handling: BaseException | None = None  # what the caller was handling already is none of our business
+        self._value: Any = None  # what the call comes to
+        self._error: BaseException | None = None
+
+        # Each of these exists only if the call needs it.
+        self._permits: Permits | None = None
+        self._recorder: Recorder | None = None
+        self._uploads: uploads.Uploads | None = None
+
+    @classmethod
+    def start(cls, plan: Plan, target: Target, args: Args, kwargs: Kwargs, mode: Mode) -> "Run":
+        clock = plan.clock or ambient.clock
+        link: _scope.Link = [_scope.active.get(), None]
+        began = clock.monotonic()
+        link[1] = scope = Scope(link, plan, target, args, kwargs, clock, began + plan.max_time)
+        return cls(scope, mode, began)
+
+    @classmethod
+    def resume(cls, scope: Scope, mode: Mode, began: float, tickets: Sequence[Any], value: Any) -> "Run":
+        """Take over a call whose first attempt was made without a `Run`, and has just ended."""
+        run = cls(scope, mode, began)
+        run.phase, run.number, run.attempt = TRIED, 1, AttemptState(began)
+        run.attempt.value = value
+        if tickets:
+            run._permits = Permits(run.plan.guards, run.call, scope.clock, tickets)
+        return run
+
+    @property
+    def target(self) -> Target:
+        return self.scope.target  # type: ignore[no-any-return]
+
+    @property
+    def call(self) -> Call:
+        if self._call is None:
+            scope = self.scope
+            self._call = Call(scope.target.name, functools.partial(scope.target.arguments, scope.args, scope.kwargs))
+        return self._call
+
+    # What drivers use.
+
+    def proceed(self) -> bool:
+        """`advance`, for sync drivers."""
+        return complete(self.advance())
+
+    async def advance(self, sleep: bool = True) -> bool:
+        """Do all that comes before the next attempt. False if there is none.
+
+        Without `sleep`, stop in the phase SLEEPING: the driver sleeps for `wait`, and calls again.
+        """
+        self._handling = sys.exception()
+        try:
+            if self.phase is NEW:
+                self.phase = await self._open()
+            elif self.phase is TRIED:
+                await self.settle()
+            if self.phase is WAITING:
+                self.phase = await self._rest()
+                if self.phase is SLEEPING:
+                    if not sleep:
+                        return True
+                    await self.mode.sleep(self.scope.clock, self.wait)
+            if self.phase is SLEEPING:
+                self.phase = self._wake()
+            if self.phase is REVIEWING:
+                self.phase = await self._review()
+            if self.phase is ADMITTING:
+                self.phase = await self._admit()
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        return self.phase is READY
+
+    def __enter__(self) -> None:
+        scope = self.scope
+        self.phase = RUNNING
+        self.number += 1
+        self.attempt = AttemptState(scope.clock.monotonic())
+        scope.key_used = False
+        if scope.inner_keys is not None:
+            scope.inner_keys.next_attempt()
+        if self._recorder is not None:
+            self._recorder.sending()
+        self.attempt.enter(scope.link, scope.clock, self.plan.attempt_timeout, self.number > 1 and self.mode.is_async)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        try:
+            error = self.attempt.leave(error, self.plan.attempt_timeout)
+        except BaseException as rest:  # trio took its own cancellation out of a group
+            if not self.catch(rest):
+                raise
+            return True
+        return self.catch(error)
+
+    def catch(self, error: BaseException | None) -> bool:
+        """End an attempt. False if the error must pass through at once."""
+        self.phase, self.attempt.error = TRIED, error
+        if error is None or not interrupts.passes_through(error):
+            return True
+        self.abandon(error)
+        return False
+
+    def postpone(self, mode: Mode) -> None:
+        """The function only returned a coroutine or a generator, so the attempt has yet to happen."""
+        self.phase, self.attempt = ADMITTING, NO_ATTEMPT
+        self.number -= 1
+        if self._recorder is not None:
+            self._recorder.not_sent()
+        if self._permits is not None:
+            self._permits.release(self.mode)
+        self.mode = mode
+
+    def outcome(self, keep_scope: bool = False) -> Any:
+        """Return or raise what the call came to. The run lets go of the error, whose traceback holds the run."""
+        value, error = self._value, self._error
+        self._value = self._error = self._handling = None
+        self.attempt = NO_ATTEMPT
+        if error is not None or not keep_scope:
+            self.scope.close()
+        if error is None:
+            return value
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            if context is not None:  # raising it again has put there whatever the caller is handling
+                BaseException.__setattr__(error, "__context__", context)
+            del error, context
+
+    def ends_with(self, error: BaseException | None) -> bool:
+        return error is not None and self._error is error
+
+    # The steps. Each returns the next phase.
+
+    async def _open(self) -> Phase:
+        try:
+            self._prepare()
+        except UnmatchedWrite as refusal:
+            self._error = refusal.with_traceback(None)
+        if self._error is not None:
+            return await self._give_up(UNMATCHED_WRITE, self._error)
+        return await self._write_down() if self.plan.durable else ADMITTING
+
+    def _prepare(self) -> None:
+        """All that can be refused before anything is sent or stored."""
+        plan, scope = self.plan, self.scope
+        target, around = scope.target, self._safety.scopes[1:]
+        provider = target.provider(plan.idempotency_key, scope.args, around)
+        if provider is None and not plan.durable:
+            self._safety.begin(key_repeats=True, inner_key=None)
+        else:
+            from . import keys  # with its hashing and JSON, it is loaded only by programs that use keys
+
+            if self.replayed:
+                choice = keys.Choice(self.replayed.record["key"], repeats=True)
+            else:
+                choice = keys.choose(scope, around, self.call, provider)
+            scope.key = self.call.key = choice.key
+            scope.args, scope.kwargs = target.with_key(scope.args, scope.kwargs, choice.key)
+            self._safety.begin(choice.repeats, choice.derived)
+        if plan.rewind or target.is_request:
+            self._uploads = uploads.before_first_attempt(target, scope.args, scope.kwargs)
+        if plan.guards:
+            self._permits = Permits(plan.guards, self.call, scope.clock)
+
+    async def _write_down(self) -> Phase:
+        from .._durable.recorder import Recorder
+
+        plan, scope = self.plan, self.scope
+        self._recorder = recorder = Recorder(self.call, scope.clock, plan.ledger, plan.pending, self.replayed)
+        done = await recorder.open(
+            self.mode, scope.target, scope.args, scope.kwargs, self._deadline(), bool(plan.verify)
+        )
+        if done:
+            return await self._succeed(done.value)
+        if not recorder.doubt:
+            return ADMITTING
+        # An earlier call, or a process that died, may have done the work. That is like a lost reply.
+        self.attempt = AttemptState(self._began)
+        self.attempt.error = recorder.unknown_outcome()
+        self.attempt.facts = facts = self._safety.weigh(Verdict(), ())
+        facts.retryable = True
+        if recorder.key_is_stale and facts.idempotent is None:
+            facts.idempotent = False
+        return REVIEWING
+
+    async def _admit(self) -> Phase:
+        if self._permits is not None:
+            try:
+                await self._permits.admit(self.mode, self._deadline(), self.plan.max_retry_after)
+            except RetryPolicyError as refusal:
+                self._error = refusal.with_traceback(None)
+            if isinstance(self._error, RetryPolicyError):  # outside the handler, so that it is no error's context
+                return await self._give_up(stop_for(self._error._reason), self._error)
+        if self.number == 0:
+            return READY
+        if self._recorder is not None and not await self._recorder.renew(self.mode, None):
+            return await self._give_up(stop_for("lease_lost"))
+        # A task that the failed attempt left behind may have begun unsafe work since the decision.
+        if self.scope.heard is not None and (danger := self._safety.inner_danger()):
+            return await self._give_up(danger)
+        if self._uploads is not None and not self._uploads.rewind():
+            return await self._give_up(stop_for("spent_argument"))
+        return READY
+
+    async def settle(self) -> None:
+        """Judge the attempt that has just ended, tell all who need to know, and move on."""
+        plan, attempt, clock = self.plan, self.attempt, self.scope.clock
+        duration = clock.monotonic() - attempt.started
+        failed_with = attempt.judge(plan.classifier, self._handling, clock)
+        if (verdict := attempt.verdict) is None:
+            self.phase = await self._succeed(attempt.value, duration)
+            return
+        attempt.facts = facts = self._safety.weigh(verdict, attempt.carriers(failed_with))
+        if self._recorder is not None:
+            self._recorder.tried(verdict.effect is not NOT_APPLIED or danger_in(facts) is not None)
+        if len(failed_with) > 1:
+            attempt.raise_buried_interrupt(verdict, failed_with)
+        record = self._record(duration)
+        self._add_limits(facts, verdict, record)
+        decision, refusal = decide(facts), None
+
+        if self._permits is not None:
+            news = Report(verdict, duration, facts.wait, decision.reason is None, self.number + 1 == plan.max_tries)
+            if veto := await self._permits.report(self.mode, news):
+                facts.veto, refusal = veto
+                decision = decide(facts)
+        record.wait = facts.wait if decision.reason is None else None
+        if plan.on_attempt is not None or ambient.on_attempt:
+            await report.tell(plan, "on_attempt", record, self.mode)
+            facts.time_left = _scope.remaining(self._safety.scopes)  # a hook may be slow
+            decision = decide(facts)
+            record.wait = facts.wait if decision.reason is None else None
+
+        if decision.action == "stop":
+            self.phase = await self._give_up(decision, refusal if decision.reason == facts.veto else None)
+        elif decision.action == "verify_at_once":
+            self.phase = REVIEWING
+        else:
+            report.log_wait(record, facts.wait, "verifying" if decision.action == "verify" else "retrying")
+            self.phase, self.wait = WAITING, facts.wait
+
+    async def _rest(self) -> Phase:
+        plan, attempt = self.plan, self.attempt
+        assert attempt.facts is not None and attempt.verdict is not None
+        if self._recorder is not None and not await self._recorder.renew(self.mode, self.wait):
+            return await self._give_up(stop_for("lease_lost"))
+        if plan.verify is not None and decide(attempt.facts).reason is not None:
+            return SLEEPING  # no retry will follow, so this failure may be the call's answer, and stays whole
+        if attempt.verdict.response is not None:
+            await attempt.release_response(self.mode)
+        may_yet_stop = plan.guards or plan.durable or plan.verify or self._uploads or self.scope.heard
+        attempt.shrink(self._handling, to_the_error=not may_yet_stop and attempt.facts.time_left == math.inf)
+        return SLEEPING
+
+    def _wake(self) -> Phase:
+        if (facts := self.attempt.facts) is None:  # nothing that it rested on can have changed
+            return ADMITTING
+        facts.wait, facts.time_left = 0.0, _scope.remaining(self._safety.scopes) + _ROUNDING
+        return REVIEWING
+
+    async def _review(self) -> Phase:
+        facts = self.attempt.facts
+        assert facts is not None
+        facts.inner = self.scope.worst_heard()
+        decision = decide(facts)
+        if decision.action in ("verify", "verify_at_once"):
+            answer = await verify.ask(self._safety.scopes, self.call, self.mode)
+            if isinstance(answer, Applied):
+                self._safety.verified(applied=True)
+                await self.attempt.release_response(self.mode)
+                return await self._succeed(answer.value)
+            facts.verify = Answer.TOO_SOON if answer is Answer.NO and decision.action == "verify_at_once" else answer
+            if facts.verify is Answer.NO:
+                self._safety.verified(applied=False)
+                facts.inner = self.scope.worst_heard()
+                if self._recorder is not None:
+                    self._recorder.doubt = danger_in(facts) is not None
+            if self.number and decision.action == "verify":  # verify may be slow
+                facts.time_left = _scope.remaining(self._safety.scopes) + _ROUNDING
+            decision = decide(facts)
+        return await self._give_up(decision) if decision.action == "stop" else ADMITTING
+
+    # What the steps have in common.
+
+    def _add_limits(self, facts: Facts, verdict: Verdict, record: Attempt) -> None:
+        plan, scope = self.plan, self.scope
+        facts.tries_left = self.number < plan.max_tries and not ambient.no_retries
+        facts.hint, facts.max_retry_after = verdict.hint or 0.0, plan.max_retry_after
+        facts.time_left = _scope.remaining(self._safety.scopes)
+        try:
+            facts.wait = waits.after(record, verdict, plan, scope.clock, self.wait, facts.time_left)
+        except Exception as problem:
+            raise problem from self.attempt.error
+        if verdict.retry and facts.tries_left and (plan.rewind or scope.target.is_request):
+            if self.number == 1:
+                self._uploads = uploads.after_first_failure(self._uploads, scope.target, scope.args, scope.kwargs)
+            facts.spent_argument = self._uploads is not None and self._uploads.are_spent()
+
+    def _record(self, duration: float) -> Attempt:
+        labels: Mapping[str, Any] = report.NO_LABELS
+        if self.plan.labels is not None:
+            labels = self._attempts[-1].labels if self._attempts else report.labels_of(self.plan, self.call)
+        record = report.describe(self.attempt, self.number, duration, self.scope, labels)
+        self._attempts = (*self._attempts[1 - report.KEPT_ATTEMPTS :], record)
+        return record
+
+    def _deadline(self) -> float:
+        return self.scope.clock.monotonic() + _scope.remaining(self._safety.scopes)
+
+    # The ways out.
+
+    async def _succeed(self, value: Any, duration: float | None = None) -> Phase:
+        """`duration` is that of the attempt, unless the value comes from the ledger or from `verify`."""
+        self.phase, self._value = DONE, value
+        if len(self._safety.scopes) > 1 and responses.status_of(value) is not None:
+            self._safety.see_response(value)
+        self._safety.end(succeeded=True)
+        if self._recorder is not None:
+            await self._recorder.succeed(self.mode, value)
+        if duration is not None and self._permits is not None:
+            await self._permits.report(self.mode, Report(None, duration))
+        if duration is not None and (self.plan.on_attempt is not None or ambient.on_attempt):
+            await report.tell(self.plan, "on_attempt", self._record(duration), self.mode)
+        return DONE
+
+    async def _give_up(self, decision: Decision, refusal: BaseException | None = None) -> Phase:
+        """End with the last error or result, or else with the refusal, which keeps the last error as its cause."""
+        plan, attempt, reason = self.plan, self.attempt, decision.reason
+        assert reason is not None
+        self.phase, self._value, self._error = DONE, attempt.value, attempt.error
+        if self._permits is not None:
+            self._permits.release(self.mode)
+        if refusal is not None:
+            refusal.__cause__, self._error = attempt.error, refusal
+        hint = getattr(refusal, "retry_after", None) or (attempt.verdict.hint if attempt.verdict else None)
+        summary = plan.name or self.target.name, reason, self._attempts, hint, self.scope.key
+        failure = Failure(*summary, self._error, attempt.value, self.call)
+
+        transient = reason not in _HOPELESS
+        if reason == "unsafe":
+            self._safety.ends_as_unsafe()
+        if self._recorder is not None and (parked := await self._recorder.fail(self.mode, failure, transient)):
+            parked.__cause__, self._error = self._error, parked
+        carriers = attempt.carriers(self._errors_behind(self._error))
+        word: Failure | None = Failure(*summary)
+        if reason == "final" and self.number <= 1:  # this policy did nothing, so an inner one has more to say
+            word = next((inner.failure for inner in endings.of_inner_calls(carriers[:1], self.scope)), None) or word
+        self._safety.leave_word(carriers, word, self._safety.end(parked=self._is_parked()))
+        report.gave_up(failure, decision.why, self._error, self.number, self.scope.clock.monotonic() - self._began)
+        if self.on_failure is not None:
+            self.on_failure(failure)
+        if plan.on_give_up is not None or ambient.on_give_up:
+            await report.tell(plan, "on_give_up", failure, self.mode)
+        if transient and plan.fallback is not None and not self.replayed:
+            self._value, self._error = await self.mode.resolve(plan.fallback(failure)), None
+        if attempt.value is not None and (self._error is not None or self.replayed or self._value is not attempt.value):
+            await attempt.release_response(self.mode)
+        return DONE
+
+    def abandon(self, error: BaseException | None) -> None:
+        """End without waiting, as the call was cancelled or interrupted, or a callback failed."""
+        if not self.scope.is_live:  # it has been abandoned already
+            return
+        attempt, unsettled = self.attempt, self.phase in (RUNNING, TRIED)
+        if self._permits is not None:
+            self._permits.release(self.mode)
+        if unsettled and attempt.facts is None:  # cut off, so its reply is lost
+            chain = [] if attempt.error is None else chains.chain(attempt.error, self._handling)
+            verdict = errors.read(chain[0], chain, self._handling, self.scope.clock) if chain else Verdict()
+            verdict.effect = LOST
+            attempt.facts = self._safety.weigh(verdict, chain)
+        if self.phase is not DONE and self.plan.ledger is not None and self._safety.inner_danger():
+            self._safety.ends_as_unsafe()
+        if self._recorder is not None:
+            self._recorder.abandon(self.mode, error, self._safety.allows_a_replay(attempt.facts))
+        standing = self._safety.end(parked=self._is_parked())
+        if unsettled and len(self._safety.scopes) > 1:  # an outer timeout may be behind this, and will find this error
+            self._safety.leave_word(self._errors_behind(error), None, standing)
+        self.phase, self.attempt = DONE, NO_ATTEMPT
+        self._value = self._error = self._handling = None
+        self.scope.close()
+
+    def _errors_behind(self, error: BaseException | None) -> list[BaseException]:
+        return [] if error is None else chains.with_leaves(chains.chain(error, self._handling), self._handling)
+
+    def _is_parked(self) -> bool:
+        return self._recorder is not None and self._recorder.may_be_sent_later

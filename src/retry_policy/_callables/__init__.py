@@ -1,0 +1,1 @@
+"""What is called: its kind, its parameters, and the streams among its arguments."""

@@ -1,0 +1,92 @@
+"""What a guard is: something that admits attempts, hears how they went, and is released.
+
+A policy's guards are asked in the order in which `Plan` declares them, and none knows of another.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._classify.verdict import Verdict
+from .._errors import RetryPolicyError
+from .._events import Call, Reason
+from .._runtime.clock import Clock
+from .._runtime.waiting import Mode
+
+
+class Terms(NamedTuple):
+    """How one caller is prepared to wait."""
+
+    mode: Mode
+    deadline: float
+    patience: float  # the longest pause that it sits out
+    check: Callable[[], None]  # raises if another guard would now refuse, so that there is no point in waiting
+
+
+class Report(NamedTuple):
+    """How an attempt went."""
+
+    verdict: Verdict | None  # None for a success
+    duration: float
+    wait: float = 0.0  # the wait that the failure calls for
+    retrying: bool = False  # whether another attempt follows, unless this guard vetoes it
+    last_chance: bool = False  # whether that attempt would be the call's last
+
+
+class Veto(NamedTuple):
+    """A guard's reason against a retry. Without an `error`, the call ends with its own last one."""
+
+    reason: Reason
+    error: RetryPolicyError | None = None
+
+
+class Permit:
+    """One call's dealings with one guard. For each attempt: `admit`, then `report` if it ran, and always `release`."""
+
+    __slots__ = ()
+
+    async def admit(self, terms: Terms) -> bool:
+        """Let the attempt start, or raise a `RetryPolicyError`. Returns whether there was a wait.
+
+        After any wait every permit is asked once more, and must then not take a second time what it already has.
+        """
+        return False
+
+    def check(self) -> None:
+        """Raise if `admit` would now refuse. Another guard asks this while it makes the call wait."""
+
+    async def report(self, mode: Mode, report: Report) -> Veto | None:
+        return None
+
+    def release(self, mode: Mode) -> None:
+        """Give back whatever is held, without waiting."""
+
+
+class Guard(ABC):
+    """A limiter, breaker or the like, as a policy uses it."""
+
+    __slots__ = ()
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether its state is in a store, so that even a report may have to wait."""
+        return False
+
+    def use_clock(self, own_clock: Clock | None) -> None:  # noqa: B027
+        """Told once, of the policy's `clock` option."""
+
+    @abstractmethod
+    def permit(self, call: Call, clock: Clock, ticket: Any = None) -> Permit:
+        """Begin a call. A `ticket` from `admit_at_once` means that its first attempt has been admitted already."""
+
+    # The rest is optional. It spares a call that neither waits nor fails from having a `Permit` at all.
+
+    @property
+    def can_admit_at_once(self) -> bool:
+        return False
+
+    def admit_at_once(self, clock: Clock, now: float) -> Any:  # noqa: B027
+        """A ticket, or `None` to send the call the long way. It may take nothing that would need `release`."""
+
+    def succeeded(self, clock: Clock, now: float, ticket: Any) -> None:  # noqa: B027
+        """The attempt with this ticket succeeded."""

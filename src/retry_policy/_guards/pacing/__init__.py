@@ -1,0 +1,1 @@
+"""How a rate limiter spaces its permits."""

@@ -1,0 +1,178 @@
+"""Blocking and awaiting behind one interface.
+
+Logic that may wait is written once, as a coroutine that does its waiting through a `Mode`. With `BLOCKING` such a
+coroutine never suspends, so sync callers run it to its end with `complete`.
+"""
+
+import inspect
+import math
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from . import loops
+from .clock import REAL, Clock, VirtualClock
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+
+
+def complete(steps: Coroutine[Any, Any, T]) -> T:
+    try:
+        steps.send(None)
+    except StopIteration as stop:
+        return stop.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking step tried to suspend")
+
+
+class ThreadSignal:
+    """A one-shot wake-up for a thread. Any thread may set it."""
+
+    __slots__ = ("_lock",)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def set(self) -> bool:
+        try:
+            self._lock.release()
+        except RuntimeError:  # set twice
+            pass
+        return True
+
+    def block(self, timeout: float) -> bool:
+        return self._lock.acquire(timeout=-1 if timeout == math.inf else max(timeout, 0))
+
+    async def wait(self, timeout: float = math.inf) -> None:
+        self.block(timeout)
+
+
+class TaskSignal:
+    """A one-shot wake-up for a task. Any thread may set it."""
+
+    __slots__ = ("_loop", "_set", "_thread", "_wait")
+
+    def __init__(self) -> None:
+        self._loop = loops.running()
+        self._thread = threading.get_ident()
+        self._wait, self._set = self._loop.event()
+
+    def set(self) -> bool:
+        """Returns False if the task's loop is gone."""
+        try:
+            here = loops.current() if threading.get_ident() == self._thread else None
+            if here and here.key is self._loop.key:
+                self._set()
+            else:
+                self._loop.from_thread(self._set)
+        except RuntimeError:
+            return False
+        return True
+
+    async def wait(self, timeout: float = math.inf) -> None:
+        cancel = self._loop.later(timeout, self._set) if timeout < math.inf else None
+        try:
+            await self._wait()
+        finally:
+            if cancel:
+                cancel()
+
+
+Signal = ThreadSignal | TaskSignal
+
+
+async def wait_for(signal: Signal, clock: Clock, timeout: float) -> None:
+    """Wait for another caller. A fake clock can end the wait early; the real timeout keeps it from hanging."""
+    if isinstance(clock, VirtualClock):
+        with clock._blocked(timeout, signal.set):
+            await signal.wait(timeout)
+    else:
+        await signal.wait(timeout)
+
+
+def start_timeout(clock: Clock, seconds: float) -> Callable[[BaseException | None], bool]:
+    """Cancel the current task after `seconds`. The result ends that, and says whether it caused the given error."""
+    loop = loops.running()
+    cancel, leave = loop.cancel_scope()
+    if clock is REAL:
+        disarm = loop.later(seconds, cancel)
+    elif isinstance(clock, VirtualClock):
+        disarm = clock._watch(seconds, cancel)
+    else:
+        disarm = loops.after(loop, clock.asleep, seconds, cancel)
+
+    def stop(error: BaseException | None) -> bool:
+        disarm()
+        return leave(error)
+
+    return stop
+
+
+Submit = Callable[[Callable[[], Any]], "Future[Any]"]
+
+
+class Blocking:
+    """The mode of sync calls: every wait blocks the thread, so its coroutines never suspend."""
+
+    is_async = False
+    signal: Callable[[], Signal] = ThreadSignal
+
+    async def sleep(self, clock: Clock, seconds: float) -> None:
+        clock.sleep(seconds)
+
+    async def offload(self, submit: Submit, job: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+        return job()
+
+    def detach(self, submit: Submit, job: Callable[[], object]) -> None:
+        job()
+
+    async def resolve(self, value: Any) -> Any:
+        if inspect.iscoroutine(value):
+            value.close()
+            raise TypeError("a sync call can't await the coroutine that its callback returned; use policy.acall")
+        return value
+
+
+class Awaiting:
+    """The mode of async calls: every wait lets other tasks run."""
+
+    is_async = True
+    signal: Callable[[], Signal] = TaskSignal
+
+    def sleep(self, clock: Clock, seconds: float) -> Awaitable[None]:
+        return clock.asleep(seconds) if seconds > 0 or clock is REAL else self._yield(clock)
+
+    async def _yield(self, clock: Clock) -> None:
+        await clock.asleep(0.0)
+        await REAL.asleep(0)  # whatever the clock did, other tasks get a turn
+
+    async def offload(self, submit: Submit, job: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
+        """Run blocking work in a thread, so that the loop goes on. If the task is cancelled, `undo` gets the result."""
+        done = TaskSignal()
+        future = submit(job)
+        future.add_done_callback(lambda _: done.set())
+        try:
+            await done.wait()
+        except BaseException:
+            if undo:
+                future.add_done_callback(lambda work: work.exception() or submit(lambda: undo(work.result())))
+            raise
+        try:
+            return future.result()  # type: ignore[no-any-return]
+        finally:
+            del future  # an error's traceback would hold it in a cycle
+
+    def detach(self, submit: Submit, job: Callable[[], object]) -> None:
+        """Clean up for a cancelled task, which can no longer wait."""
+        submit(job)
+
+    async def resolve(self, value: Any) -> Any:
+        return await value if inspect.isawaitable(value) else value
+
+
+Mode = Blocking | Awaiting
+BLOCKING = Blocking()
+AWAITING = Awaiting()
