@@ -3,40 +3,59 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ._backoff import exponential, fixed
-from ._call.endings import failure_of
-from ._classify.hints import parse_retry_after
-from ._classify.rules import TRANSIENT
-from ._errors import CallParked, CircuitOpenError, LedgerError, LimitError, RetryPolicyError, StoreError, TryAgain
-from ._events import Applied, Attempt, BreakerChange, Call, Failure, Outcome
-from ._options.configure import configure
-from ._policy import RetryPolicy, policy_from, retry_policy
-from ._runtime.ambient import add_listener
-from ._runtime.clock import Clock
-from ._scope import current_key, time_left
-
-# Loaded on first use, so that a program that only retries does not pay for them.
-_MODULES = {
-    "CircuitBreaker": "._guards.breaker",
-    "ConcurrencyLimit": "._guards.concurrency",
-    "Ledger": "._durable.ledger",
-    "PendingCall": "._durable.view",
-    "PendingQueue": "._durable.queue",
-    "RateLimiter": "._guards.limiter",
-    "RetryBudget": "._guards.budget",
-    "key_from_args": "._keys",
-    "random_key": "._keys",
+# Each name is loaded on first use, so that a program pays only for what it uses.
+# A policy loads all that a failure needs: an import could fail just when files or sockets have run out.
+_NAMES = {
+    "._backoff": ("exponential", "fixed"),
+    "._call.endings": ("failure_of",),
+    "._classify.hints": ("parse_retry_after",),
+    "._classify.rules": ("TRANSIENT",),
+    "._durable.ledger": ("Ledger",),
+    "._durable.queue": ("PendingQueue",),
+    "._durable.view": ("PendingCall",),
+    "._errors": (
+        "CallParked",
+        "CircuitOpenError",
+        "LedgerError",
+        "LimitError",
+        "RetryPolicyError",
+        "StoreError",
+        "TryAgain",
+    ),
+    "._events": ("Applied", "Attempt", "BreakerChange", "Call", "Failure", "Outcome"),
+    "._guards.breaker": ("CircuitBreaker",),
+    "._guards.budget": ("RetryBudget",),
+    "._guards.concurrency": ("ConcurrencyLimit",),
+    "._guards.limiter": ("RateLimiter",),
+    "._keys": ("key_from_args", "random_key"),
+    "._options.configure": ("configure",),
+    "._policy": ("RetryPolicy", "policy_from", "retry_policy"),
+    "._runtime.ambient": ("add_listener",),
+    "._runtime.clock": ("Clock",),
+    "._scope": ("current_key", "time_left"),
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
 
 if TYPE_CHECKING:
+    from ._backoff import exponential, fixed
+    from ._call.endings import failure_of
+    from ._classify.hints import parse_retry_after
+    from ._classify.rules import TRANSIENT
     from ._durable.ledger import Ledger
     from ._durable.queue import PendingQueue
     from ._durable.view import PendingCall
+    from ._errors import CallParked, CircuitOpenError, LedgerError, LimitError, RetryPolicyError, StoreError, TryAgain
+    from ._events import Applied, Attempt, BreakerChange, Call, Failure, Outcome
     from ._guards.breaker import CircuitBreaker
     from ._guards.budget import RetryBudget
     from ._guards.concurrency import ConcurrencyLimit
     from ._guards.limiter import RateLimiter
     from ._keys import key_from_args, random_key
+    from ._options.configure import configure
+    from ._policy import RetryPolicy, policy_from, retry_policy
+    from ._runtime.ambient import add_listener
+    from ._runtime.clock import Clock
+    from ._scope import current_key, time_left
 else:
 
     def __getattr__(name: str) -> object:

@@ -54,7 +54,7 @@ class Scope:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         clock: Clock,
-        deadline: float,
+        deadline: float = math.inf,
     ) -> None:
         self.link = link
         self.plan = plan
@@ -94,9 +94,12 @@ class Scope:
 def close(link: Link) -> None:
     """End a call. Tasks that outlive it then belong to the nearest call around it that is still running."""
     outer = link[0] if link else None
-    while outer is not None and len(parts := outer[:2]) < 2:
-        outer = parts[0] if parts else None
-    link[:] = () if outer is None else (outer,)
+    while outer is not None and len(outer) < 2:
+        outer = (outer[:1] or [None])[0]
+    if outer is None:
+        link.clear()
+    else:
+        link[:] = (outer,)
 
 
 def scope_of(link: Link) -> Scope | None:

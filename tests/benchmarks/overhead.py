@@ -191,10 +191,16 @@ def import_seconds(statement):
 
 
 def imports():
-    statements = "from retry_policy import retry_policy", "from tenacity import retry"
-    rounds = [[import_seconds(statement) * 1e9 for statement in statements] for _ in range(30)]
-    ours, theirs = map(min, zip(*rounds, strict=True))
-    yield "import", ours, "tenacity", theirs, f"{ours / theirs:.2f}x"
+    for title, statements in {
+        "import": ("import retry_policy", "import tenacity"),
+        "import and decorate": (
+            "import retry_policy; retry_policy.retry_policy(id)",
+            "import tenacity; tenacity.retry(id)",
+        ),
+    }.items():
+        rounds = [[import_seconds(statement) * 1e9 for statement in statements] for _ in range(30)]
+        ours, theirs = map(min, zip(*rounds, strict=True))
+        yield title, ours, "tenacity", theirs, f"{ours / theirs:.2f}x"
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from retry_policy import (
     Applied,
     Ledger,
     PendingQueue,
+    RetryPolicyError,
     TryAgain,
     current_key,
     failure_of,
@@ -369,7 +370,7 @@ def test_unsafe_work_that_a_leftover_task_begins_during_the_wait_stops_the_retry
         await asyncio.gather(fail(), pay_later())
 
     error = caught(asyncio.run, job())
-    assert (type(error), failure_of(error).reason, script.calls) == (ConnectionResetError, "unsafe", 1)
+    assert (type(error), failure_of(error).reason, script.calls) == (RetryPolicyError, "unsafe", 1)
 
 
 def test_a_task_that_outlives_its_call_still_reports_to_the_calls_around_that():

@@ -10,14 +10,14 @@ from .._classify.verdict import Verdict
 from .._runtime import chains, interrupts, loops
 from .._runtime.clock import Clock
 from .._runtime.waiting import Mode, start_timeout
-from .._scope import Link, active
+from .._scope import Link
 from .decide import Facts
 
 
 class AttemptState:
     """What an attempt returned or raised, and what has been made of that. Hooks see an `Attempt` instead."""
 
-    __slots__ = ("_cancellations", "_end_timeout", "_token", "error", "facts", "started", "value", "verdict")
+    __slots__ = ("_end_timeout", "cancellations", "error", "facts", "started", "token", "value", "verdict")
 
     def __init__(self, started: float) -> None:
         self.started = started
@@ -25,34 +25,29 @@ class AttemptState:
         self.error: BaseException | None = None
         self.verdict: Verdict | None = None
         self.facts: Facts | None = None
-        self._token: Token[Link | None] | None = None
+        self.token: Token[Link | None] | None = None
         self._end_timeout: Callable[[BaseException | None], bool] | None = None
-        self._cancellations = 0  # the task's, beforehand
+        self.cancellations = 0  # the task's, beforehand
 
-    def enter(self, link: Link, clock: Clock, timeout: float | None, is_async_retry: bool) -> None:
-        if is_async_retry and (loop := loops.current()):
-            self._cancellations = loop.cancellations()
-        if timeout:
-            self._end_timeout = start_timeout(clock, timeout)
-        self._token = active.set(link)
+    def start_timeout(self, clock: Clock, seconds: float) -> None:
+        self._end_timeout = start_timeout(clock, seconds)
 
-    def leave(self, error: BaseException | None, timeout: float | None) -> BaseException | None:
+    def end_timeout(self, error: BaseException | None, seconds: float) -> BaseException | None:
         """Returns the error, or a `TimeoutError` in place of the cancellation that `attempt_timeout` caused."""
-        try:
-            active.reset(self._token)  # type: ignore[arg-type]
-        except ValueError:  # the collector is closing a coroutine, from another context
-            pass
-        end_timeout, self._token, self._end_timeout = self._end_timeout, None, None
+        end_timeout, self._end_timeout = self._end_timeout, None
         if end_timeout is None or not end_timeout(error):
             return error
-        timed_out = TimeoutError(f"the attempt took longer than attempt_timeout ({timeout:g} s)")
+        timed_out = TimeoutError(f"the attempt took longer than attempt_timeout ({seconds:g} s)")
         timed_out.__cause__ = error
         return timed_out
 
     def judge(self, classifier: Classifier, handling: BaseException | None, clock: Clock) -> list[BaseException]:
-        """Set the verdict, `None` for a success. Returns every error that had a part in the failure."""
+        """Set the verdict, `None` for a success. Returns the errors that may have more to tell."""
         if self.error is None:
             self.verdict = classifier.result(self.value, responses.status_of(self.value), clock)
+            return []
+        if (verdict := classifier.bare_error(self.error, clock)) is not None:
+            self.verdict = verdict
             return []
         chain = chains.chain(self.error, handling)
         self.verdict = classifier.error(chain, handling, clock)
@@ -64,7 +59,7 @@ class AttemptState:
             if verdict.retry or verdict.transient or probe.package(type(errors[0]).__module__) in tables.CLIENTS:
                 interrupts.raise_if_among(errors)
             loop = loops.current() if verdict.retry else None
-            if cancellation := loop and loop.buried_cancellation(errors, self._cancellations):
+            if cancellation := loop and loop.buried_cancellation(errors, self.cancellations):
                 raise cancellation
         finally:
             cancellation = None  # its traceback holds this frame
@@ -80,14 +75,6 @@ class AttemptState:
         if self.verdict is not None and self.verdict.response is not None:
             response, self.verdict.response = self.verdict.response, None
             await responses.release(response, mode)
-
-    def shrink(self, handling: BaseException | None, to_the_error: bool) -> None:
-        """Hold little during the wait: no variables of the failed attempt, and if asked, nothing but its error."""
-        if self.error is not None:
-            free = chains.drop_tracebacks if to_the_error else chains.free_locals
-            free(chains.chain(self.error, handling))
-        if to_the_error:
-            self.verdict = self.facts = None
 
 
 NO_ATTEMPT = AttemptState(0.0)  # stands in before the first attempt and after the last; never changed

@@ -1,6 +1,7 @@
 """Telling people how a call is going: its attempts, hooks, log lines, and the note on its error."""
 
 import logging
+import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -46,7 +47,7 @@ def describe(state: AttemptState, number: int, duration: float, scope: Scope, la
     else:
         status, hint, host = verdict.status, verdict.hint, verdict.host
     name, started_at = scope.plan.name or target.name, scope.clock.time() - duration
-    error_type = None if state.error is None else type(state.error).__name__
+    error_type = None if state.error is None else sys.intern(type(state.error).__name__)
     host = host or target.host(scope.args)
     return Attempt(
         name, number, started_at, duration, verdict is None, status, error_type, host, scope.key, hint, None, labels

@@ -39,10 +39,10 @@ from .._events import Applied, Attempt, Call, Failure
 from .._guards.base import Report
 from .._guards.permits import Permits
 from .._options.plan import Plan
-from .._runtime import chains, interrupts
+from .._runtime import chains, interrupts, loops
 from .._runtime.ambient import ambient
 from .._runtime.waiting import Mode, complete
-from .._scope import Scope
+from .._scope import Scope, active
 from . import endings, report, uploads, verify, waits
 from .attempt import NO_ATTEMPT, AttemptState
 from .decide import UNMATCHED_WRITE, Answer, Decision, Facts, danger_in, decide, stop_for
@@ -70,6 +70,7 @@ class Phase(enum.Enum):
 NEW, ADMITTING, READY, RUNNING, TRIED, WAITING, SLEEPING, REVIEWING, DONE = Phase
 
 _HOPELESS = ("final", "unsafe", "spent_argument")  # no fallback, and no replay
+_LEFT_BEHIND = "the call was not retried, as a task that its failed attempt left running has begun an unsafe call"
 _ROUNDING = 1e-6
 
 
@@ -109,9 +110,9 @@ class Run:
     @classmethod
     def start(cls, plan: Plan, target: Target, args: Args, kwargs: Kwargs, mode: Mode) -> "Run":
         clock = plan.clock or ambient.clock
-        link: _scope.Link = [_scope.active.get(), None]
+        link: _scope.Link = [active.get(), None]
         began = clock.monotonic()
-        link[1] = scope = Scope(link, plan, target, args, kwargs, clock, began + plan.max_time)
+        link[1] = scope = Scope(link, plan, target, args, kwargs, clock, plan.deadline_from(began))
         return cls(scope, mode, began)
 
     @classmethod
@@ -138,7 +139,16 @@ class Run:
     # What drivers use.
 
     def proceed(self) -> bool:
-        """`advance`, for sync drivers."""
+        """`advance`, for sync drivers. Running a coroutine costs as much as a step that has nothing to wait for."""
+        if self.plan.succeeds_unseen and self.attempt.error is None and not ambient.on_attempt:
+            if self.phase is NEW and len(self._safety.scopes) == 1:
+                self._prepare()
+                self.phase = READY
+                return True
+            if self.phase is TRIED and type(self.attempt.value) in responses.plain_types:
+                self.phase, self._value = DONE, self.attempt.value
+                self._safety.end(succeeded=True)
+                return False
         return complete(self.advance())
 
     async def advance(self, sleep: bool = True) -> bool:
@@ -173,21 +183,32 @@ class Run:
         scope = self.scope
         self.phase = RUNNING
         self.number += 1
-        self.attempt = AttemptState(scope.clock.monotonic())
+        self.attempt = attempt = AttemptState(scope.clock.monotonic())
         scope.key_used = False
         if scope.inner_keys is not None:
             scope.inner_keys.next_attempt()
         if self._recorder is not None:
             self._recorder.sending()
-        self.attempt.enter(scope.link, scope.clock, self.plan.attempt_timeout, self.number > 1 and self.mode.is_async)
+        if self.mode.is_async and self.number > 1 and (loop := loops.current()):
+            attempt.cancellations = loop.cancellations()
+        if self.plan.attempt_timeout is not None:
+            attempt.start_timeout(scope.clock, self.plan.attempt_timeout)
+        attempt.token = active.set(scope.link)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        attempt = self.attempt
         try:
-            error = self.attempt.leave(error, self.plan.attempt_timeout)
-        except BaseException as rest:  # trio took its own cancellation out of a group
-            if not self.catch(rest):
-                raise
-            return True
+            active.reset(attempt.token)  # type: ignore[arg-type]
+        except ValueError:  # the collector is closing a coroutine, from another context
+            pass
+        attempt.token = None
+        if self.plan.attempt_timeout is not None:
+            try:
+                error = attempt.end_timeout(error, self.plan.attempt_timeout)
+            except BaseException as rest:  # trio took its own cancellation out of a group
+                if not self.catch(rest):
+                    raise
+                return True
         return self.catch(error)
 
     def catch(self, error: BaseException | None) -> bool:
@@ -286,8 +307,8 @@ class Run:
         if self._permits is not None:
             try:
                 await self._permits.admit(self.mode, self._deadline(), self.plan.max_retry_after)
-            except RetryPolicyError as refusal:
-                self._error = refusal.with_traceback(None)
+            except RetryPolicyError as error:
+                self._error = error.with_traceback(None)
             if isinstance(self._error, RetryPolicyError):  # outside the handler, so that it is no error's context
                 return await self._give_up(stop_for(self._error._reason), self._error)
         if self.number == 0:
@@ -296,7 +317,8 @@ class Run:
             return await self._give_up(stop_for("lease_lost"))
         # A task that the failed attempt left behind may have begun unsafe work since the decision.
         if self.scope.heard is not None and (danger := self._safety.inner_danger()):
-            return await self._give_up(danger)
+            failure_is_gone = self.attempt is NO_ATTEMPT
+            return await self._give_up(danger, RetryPolicyError(_LEFT_BEHIND) if failure_is_gone else None)
         if self._uploads is not None and not self._uploads.rewind():
             return await self._give_up(stop_for("spent_argument"))
         return READY
@@ -348,7 +370,10 @@ class Run:
         if attempt.verdict.response is not None:
             await attempt.release_response(self.mode)
         may_yet_stop = plan.guards or plan.durable or plan.verify or self._uploads or self.scope.heard
-        attempt.shrink(self._handling, to_the_error=not may_yet_stop and attempt.facts.time_left == math.inf)
+        if not may_yet_stop and attempt.facts.time_left == math.inf:
+            self.attempt = NO_ATTEMPT  # thousands of calls may be waiting, so each keeps only what it is likely to need
+        elif attempt.error is not None:
+            chains.free_locals(chains.chain(attempt.error, self._handling))
         return SLEEPING
 
     def _wake(self) -> Phase:

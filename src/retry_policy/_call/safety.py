@@ -126,6 +126,8 @@ class Safety:
     def end(self, succeeded: bool = False, parked: bool = False) -> Standing:
         """Tell the outer calls how this one has ended. Returns the worst that they have heard from it or inside it."""
         scope, standing = self.scopes[0], CLEAR
+        if self._first_warned is None and self._inner_key is None and scope.heard is None:
+            return CLEAR
         if succeeded:
             standing = APPLIED
         elif parked:

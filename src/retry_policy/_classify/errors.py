@@ -1,6 +1,7 @@
 """What a raised error says."""
 
 import functools
+import re
 from typing import Any
 
 from .._errors import RetryPolicyError, TryAgain
@@ -28,7 +29,7 @@ def _kind(error: BaseException) -> ErrorKind | None:
         return tables.FINAL if error.filename is not None and kind else kind or tables.ERRNOS.get(error.errno or 0)
     if package == "curl_cffi":
         code = probe.get(error, "code")
-        if code == 35 and tables.CURL_DROPPED_HANDSHAKE.search(str(error)):
+        if code == 35 and re.search(tables.CURL_DROPPED_HANDSHAKE, str(error)):
             return tables.UNSENT
         return tables.CURL_CODES.get(code, kind)
     return kind
@@ -121,7 +122,7 @@ def _read_status(error: Any, lowest: int, clock: Clock, verdict: Verdict) -> boo
         status = status or probe.as_status(probe.get(error, "code"))
     elif package == "openai" and (status or 200) == 200:
         status = tables.STREAM_ERRORS.get(probe.get(error, "type"), status)
-    elif package == "urllib3" and (match := tables.STATUS_IN_TEXT.fullmatch(str(error))):
+    elif package == "urllib3" and (match := re.fullmatch(tables.STATUS_IN_TEXT, str(error))):
         status = int(match[1])
     if status is None or status < lowest:
         return False
@@ -136,10 +137,10 @@ def _read_status(error: Any, lowest: int, clock: Clock, verdict: Verdict) -> boo
 def _read_grpc(call: Any, verdict: Verdict) -> None:
     verdict.status = status = tables.GRPC_STATUSES.get(call.code().name, 0) or None
     details = call.details() or ""
-    final = status is None or tables.GRPC_FINAL_DETAILS.search(details)
+    final = status is None or re.search(tables.GRPC_FINAL_DETAILS, details)
     verdict.transient = not final and (status == 429 or (status or 0) >= 500)
     verdict.throttled = verdict.transient and status == 429
-    if tables.GRPC_NOT_SENT.search(details) or (400 <= (status or 0) < 500 and not final):
+    if re.search(tables.GRPC_NOT_SENT, details) or (400 <= (status or 0) < 500 and not final):
         verdict.effect = NOT_APPLIED
     else:  # UNAVAILABLE also covers a break after the request was sent, and a reply may be refused as too large
         verdict.effect = FAILED if status == 500 else LOST

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import urlsplit
 
 from .._runtime import interrupts
 from . import tables
@@ -71,6 +70,10 @@ def body(thing: Any) -> str:
 
 def host(url: Any) -> str | None:
     try:
-        return urlsplit(str(url)).hostname if url else None
+        if not url:
+            return None
+        from urllib.parse import urlsplit  # slow to load, but whoever has a URL has loaded it
+
+        return urlsplit(str(url)).hostname
     except Exception:
         return None

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Coroutine
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
@@ -16,7 +17,7 @@ MAX_CACHED_TYPES = 2048
 _DEFERRED = (GeneratorType, AsyncGeneratorType, Coroutine)
 
 plain_types: set[type] = set()  # types whose instances are never a response and never deferred work
-object_types: set[type] = set()  # types whose instances are not deferred work, but may have been given `headers`
+finished_types: set[type] = set()  # types whose instances are never deferred work
 
 
 def is_deferred(value: object) -> bool:
@@ -41,12 +42,14 @@ def status_of(value: object) -> int | None:
     kind: Any = type(value)
     if kind in plain_types:
         return None
-    if kind not in object_types and not issubclass(type(value), _DEFERRED):
-        known = plain_types if _never_a_response(kind) else object_types
-        if len(known) >= MAX_CACHED_TYPES:
-            known.clear()
-        known.add(kind)
-        if known is plain_types:
+    if kind not in finished_types and not issubclass(type(value), _DEFERRED):
+        if len(finished_types) >= MAX_CACHED_TYPES:
+            finished_types.clear()
+            plain_types.clear()
+        if _never_a_response(kind):
+            plain_types.add(kind)
+        finished_types.add(kind)
+        if kind in plain_types:
             return None
     if probe.get(value, "headers") is None:
         return None
@@ -63,13 +66,13 @@ def read(source: Any, status: int, clock: Clock, verdict: Verdict) -> None:
 
     body = probe.body(source) if status in tables.BODY_STATUSES else ""
     if status == 409:
-        transient = bool(tables.KEY_IN_USE.match(body))
+        transient = bool(re.match(tables.KEY_IN_USE, body))
     elif status in (403, 429):
-        if tables.SPENT_QUOTA.search(body):
+        if re.search(tables.SPENT_QUOTA, body):
             transient = throttled = False
         else:
             spent, reset = hints.allowance(headers, clock.time())
-            said = tables.THROTTLED_403.search(body)
+            said = re.search(tables.THROTTLED_403, body)
             throttled = throttled or spent or hint is not None or bool(said)
             if throttled and hint is None:
                 hint = reset or (tables.SECONDARY_LIMIT_WAIT if said and said[1] else None)

@@ -92,7 +92,7 @@ def is_collection(value: object) -> bool:
 class Classifier:
     """Turns what an attempt raised or returned into a `Verdict`, under one policy's rules."""
 
-    __slots__ = ("never_on", "retry_if_result", "retry_on", "sees_every_result")
+    __slots__ = ("_bare_verdicts", "never_on", "retry_if_result", "retry_on", "sees_every_result")
 
     def __init__(
         self, retry_on: Rules, never_on: Rules | None, retry_if_result: Callable[[Any], object] | None
@@ -101,6 +101,27 @@ class Classifier:
         self.never_on = never_on
         self.retry_if_result = retry_if_result
         self.sees_every_result = retry_if_result is not None or min(retry_on.statuses, default=400) < 400
+
+        has_predicates = retry_on.predicates or (never_on and never_on.predicates)
+        self._bare_verdicts: dict[tuple[type, int], Verdict] | None = None if has_predicates else {}
+
+    def bare_error(self, error: BaseException, clock: Clock) -> Verdict | None:
+        """The verdict on a built-in error with only its class and errno to go by. It is shared: do not change it."""
+        known, kind = self._bare_verdicts, type(error)
+        if known is None or kind.__module__ != "builtins" or kind is ExceptionGroup:
+            return None
+        if error.__dict__ or error.__cause__ is not None or error.__context__ is not None:
+            return None
+        errno = getattr(error, "errno", None) or 0
+        if (
+            type(errno) is not int
+            or getattr(error, "filename", None) is not None
+            or writes.went_through_a_client(error)
+        ):
+            return None
+        if (verdict := known.get((kind, errno))) is None:
+            verdict = known[kind, errno] = self.error([error], None, clock)
+        return verdict
 
     def _barred(self, chain: list[BaseException], verdict: Verdict) -> bool:
         """`chain` is empty for a returned value."""

@@ -1,7 +1,9 @@
-"""What is known about clients and vendors. A new client is a new row."""
+"""What is known about clients and vendors. A new client is a new row.
+
+Patterns are kept as text, which `re` compiles on first use.
+"""
 
 import errno
-import re
 from typing import NamedTuple
 
 
@@ -112,7 +114,7 @@ BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError,
 ERRNOS = dict.fromkeys([errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EHOSTDOWN, errno.ENETRESET], LOST)
 CURL_CODES = {5: UNSENT, 7: UNSENT, 16: LOST, 92: LOST}
 # curl has one code for a dropped handshake and for TLS spoken to a plain port.
-CURL_DROPPED_HANDSHAKE = re.compile(r"SSL_ERROR_SYSCALL|closed abruptly|reset by peer|unexpected eof", re.IGNORECASE)
+CURL_DROPPED_HANDSHAKE = r"(?i)SSL_ERROR_SYSCALL|closed abruptly|reset by peer|unexpected eof"
 
 GRPC_STATUSES = {
     "INVALID_ARGUMENT": 400,
@@ -125,8 +127,8 @@ GRPC_STATUSES = {
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
-GRPC_FINAL_DETAILS = re.compile(r"CERTIFICATE_VERIFY_FAILED|larger than max")
-GRPC_NOT_SENT = re.compile(
+GRPC_FINAL_DETAILS = r"CERTIFICATE_VERIFY_FAILED|larger than max"
+GRPC_NOT_SENT = (
     r"failed to connect to all addresses|DNS resolution failed|errors resolving|CLIENT: Sent message larger"
     r"|SERVER: Received message larger"
 )
@@ -199,14 +201,11 @@ MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-aft
 
 # Searched for in the body, with these statuses only.
 BODY_STATUSES = frozenset({403, 409, 429, 503})
-SPENT_QUOTA = re.compile(
-    r"insufficient_quota|credit_balance_exhausted|(?:organization|project)_(?:spend|usage)_limit_exceeded"
-)
-THROTTLED_403 = re.compile(r"rate.?limit.?exceeded|(secondary rate limit)", re.IGNORECASE)
+SPENT_QUOTA = r"insufficient_quota|credit_balance_exhausted|(?:organization|project)_(?:spend|usage)_limit_exceeded"
+THROTTLED_403 = r"(?i)rate.?limit.?exceeded|(secondary rate limit)"
 SECONDARY_LIMIT_WAIT = 60.0  # GitHub asks for a minute when it gives no time
-KEY_IN_USE = re.compile(
-    r"(?=.*idempoten).*(?:in.use|in.progress|in.flight|outstanding|processing|being processed|still|concurrent)",
-    re.IGNORECASE | re.DOTALL,
+KEY_IN_USE = (
+    r"(?is)(?=.*idempoten).*(?:in.use|in.progress|in.flight|outstanding|processing|being processed|still|concurrent)"
 )
 
 AWS_THROTTLES = frozenset(
@@ -230,4 +229,4 @@ AWS_THROTTLES = frozenset(
 # Errors that the LLM SDKs raise from inside a 200 stream, and the status that each stands for.
 STREAM_ERRORS = {"overloaded_error": 529, "api_error": 500, "server_error": 500, "rate_limit_error": 429}
 # All that urllib3 keeps of the status when its own retries run out.
-STATUS_IN_TEXT = re.compile(r"too many ([45][0-9][0-9]) error responses")
+STATUS_IN_TEXT = r"too many ([45][0-9][0-9]) error responses"

@@ -117,6 +117,13 @@ def answered_by(response: Any) -> Request | None:
     return request
 
 
+def went_through_a_client(error: BaseException) -> bool:
+    trace = chains.traceback_of(error)
+    while trace is not None and _author(trace.tb_frame.f_globals.get("__name__")) not in tables.CLIENTS:
+        trace = trace.tb_next
+    return trace is not None
+
+
 def requests_in(chain: list[BaseException]) -> Iterator[tuple[BaseException, Request]]:
     """Each request that shows in a chain of errors, with the outermost error that its failure caused."""
     for errors in _split(chain) if len(chain) != 1 else (chain,):

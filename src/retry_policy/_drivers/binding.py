@@ -10,9 +10,12 @@ from .._call.run import Run
 from .._callables.parameters import Args, Kwargs
 from .._callables.streams import FILES, has_stream
 from .._callables.target import ASYNC_KINDS, Kind, Target
+from .._classify.responses import is_deferred, plain_types, status_of
+from .._guards.base import Shortcut
 from .._options import configure
 from .._options.plan import Plan
 from .._runtime.ambient import ambient
+from .._runtime.clock import Clock
 from .._runtime.waiting import AWAITING, BLOCKING, Mode
 from .._scope import Link, Scope
 from .functions import drive, drive_async
@@ -26,6 +29,8 @@ Unpack = Callable[[Sequence[Any]], tuple[Target, Args, Kwargs]]
 
 class Binding:
     """A target, and the plan that it follows now. `configure` may change that plan."""
+
+    unpack: Unpack  # set by the wrapper, if there is one
 
     def __init__(self, declared: Plan, target: Target) -> None:
         self.declared = declared
@@ -51,9 +56,9 @@ class Binding:
     def forget_settings(self) -> None:
         self.setup = None
 
-    def make_setup(self, unpack: Unpack) -> "Setup":
+    def make_setup(self) -> "Setup":
         with ambient.lock:
-            self.setup = setup = Setup(self, unpack)
+            self.setup = setup = Setup(self)
             ambient.followers.add(self)
         return setup
 
@@ -68,7 +73,6 @@ class Binding:
             or plan.on_attempt is not None
             or ambient.on_attempt
             or plan.classifier.sees_every_result
-            or not all(guard.can_admit_at_once for guard in plan.guards)
             or (plan.async_options and self.mode is BLOCKING)  # to be refused
             or target.declares(FILES)
             or has_stream(target.fn)
@@ -113,51 +117,69 @@ class Setup:
     The call's link is `[outer link, setup, what start() returned, *the values of the wrapper's parameters]`.
     """
 
-    __slots__ = ("_clock", "_mode", "_plan", "_unpack", "guards", "start")
+    __slots__ = ("_clock", "_hearers", "_mode", "_plan", "_unpack", "guarded", "start")
 
-    def __init__(self, binding: Binding, unpack: Unpack) -> None:
+    def __init__(self, binding: Binding) -> None:
         self._plan = plan = binding.plan
         self._clock = plan.clock or ambient.clock
         self._mode = binding.mode
-        self._unpack = unpack
-        self.guards = plan.guards or None
+        self._unpack = binding.unpack
+        shortcuts = [shortcut for guard in plan.guards if (shortcut := guard.shortcut(self._clock))]
+        self.guarded = bool(shortcuts)
+        # The guards that hear of a success, each with the place of its ticket.
+        self._hearers = [(each.succeeded, place) for place, each in enumerate(shortcuts, 1) if each.succeeded]
         # Returns the time, or with guards a list of the time and their tickets. None means that a `Run` is needed.
         self.start: Callable[[], Any] = self._clock.monotonic
-        if binding.needs_a_run():
-            self.start = type(None)
-        elif plan.guards:
-            self.start = functools.partial(_pass_guards, plan, self._clock, binding.target)
+        if binding.needs_a_run() or len(shortcuts) < len(plan.guards):
+            self.start = _never
+        elif shortcuts:
+            self.start = _through_guards(shortcuts, self._clock, binding.target)
 
     def open_scope(self, link: Link) -> Scope:
         parts = link[:]  # another thread may end the call, and empty the link, at any moment
-        began = parts[2][0] if self.guards else parts[2]
-        return Scope(link, self._plan, *self._unpack(parts[3:]), self._clock, began + self._plan.max_time)
+        began = parts[2][0] if self.guarded else parts[2]
+        return Scope(link, self._plan, *self._unpack(parts[3:]), self._clock, self._plan.deadline_from(began))
 
-    def succeeded(self, link: Link) -> None:
-        if self.guards:
-            began, *tickets = link[2]
-            for guard, ticket in zip(self.guards, tickets):  # noqa: B905
-                guard.succeeded(self._clock, began, ticket)
-        if link[0] is None:
+    def finish(self, link: Link, value: Any) -> Run | None:
+        """End a call whose first attempt has returned, or else give the `Run` that must judge the value."""
+        outer = link[0]
+        if type(value) not in plain_types:
+            status = status_of(value)
+            # Inside another call, even a good response may show a write that the outer call must not repeat.
+            if is_deferred(value) if status is None else status >= 400 or outer is not None:
+                return self.resume(link, value)
+        for succeeded, place in self._hearers:
+            succeeded(link[2][0], link[2][place])
+        if outer is None:
             link.clear()
         else:
             _scope.close(link)
+        return None
 
     def resume(self, link: Link, value: Any = None) -> Run:
         """Build the `Run` after all, as the first attempt did not simply succeed."""
         scope = _scope.scope_of(link)
         assert scope is not None
-        began, *tickets = link[2] if self.guards else (link[2],)
+        began, *tickets = link[2] if self.guarded else (link[2],)
         del link[2:]
         return Run.resume(scope, self._mode, began, tickets, value)
 
 
-def _pass_guards(plan: Plan, clock: Any, target: Target) -> list[Any] | None:
-    if target.defers:  # the attempt starts only when its coroutine is awaited
-        return None
-    admitted = [now := clock.monotonic()]
-    for guard in plan.guards:
-        if (ticket := guard.admit_at_once(clock, now)) is None:
+def _never() -> None:
+    return None
+
+
+def _through_guards(shortcuts: list[Shortcut], clock: Clock, target: Target) -> Callable[[], list[Any] | None]:
+    monotonic, admits = clock.monotonic, [shortcut.admit for shortcut in shortcuts]
+
+    def start() -> list[Any] | None:
+        if target.defers:  # the attempt starts only when its coroutine is awaited
             return None
-        admitted.append(ticket)
-    return admitted
+        admitted = [now := monotonic()]
+        for admit in admits:
+            if (ticket := admit(now)) is None:
+                return None
+            admitted.append(ticket)
+        return admitted
+
+    return start

@@ -1,7 +1,7 @@
 """The drivers for sync and async functions, and for plain functions that return their work undone."""
 
 import inspect
-from collections.abc import Coroutine, Generator
+from collections.abc import Awaitable, Coroutine, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -37,21 +37,22 @@ def carry_on(run: Run) -> Any:
 async def drive_async(run: Run, first: Any = None) -> Any:
     """`first` is the first attempt's coroutine, if that exists already."""
     try:
-        # This frame does the sleeping itself: one more under it would add a tenth to what each waiting call holds.
         while await run.advance(sleep=False):
-            if run.phase is SLEEPING:
-                await run.mode.sleep(run.scope.clock, run.wait)
-            else:
-                attempt, first = _attempt(run, first), None
-                await attempt
-                del attempt
-    except BaseException as error:
-        run.abandon(error)
-        raise
+            step, first = next_step(run, first), None
+            try:
+                await step
+            except BaseException as error:
+                run.abandon(error)
+                raise
     finally:
         if first is not None:  # refused before it could start
             first.close()
     return run.outcome()
+
+
+def next_step(run: Run, first: Any = None) -> Awaitable[None]:
+    """The sleep or the attempt that is due. A waiting call holds less if its sleep is awaited from the top."""
+    return run.mode.sleep(run.scope.clock, run.wait) if run.phase is SLEEPING else _attempt(run, first)
 
 
 async def _attempt(run: Run, first: Any) -> None:

@@ -16,18 +16,22 @@ from typing import Any, NamedTuple
 from .._callables.parameters import KEY_PARAMETER, Args, Kwargs
 from .._callables.streams import CONTAINERS, FILES, any_stream, has_stream, non_stream_types
 from .._callables.target import Kind, Target
-from .._classify.responses import is_deferred, object_types, plain_types, status_of
-from .._scope import Link, active
+from .._classify.responses import finished_types
+from .._scope import active
 from .binding import Binding, Unpack
-from .functions import carry_on, dispatch, drive_async
+from .functions import carry_on, dispatch, drive_async, next_step
 
 _TEMPLATE = """\
-def make(binding, unpack, fn, is_unusual):
+def make(binding, fn, is_unusual):
     {async_}def wrapper({parameters}):
-        setup = binding.setup or binding.make_setup(unpack)
-        if {needs_a_run} or (started := setup.start()) is None:
-            return {begin}(binding.start(*unpack([{values}])))
-        link = [get_link(), setup, started, {values}]
+        setup = binding.setup
+        if setup is None:
+            setup = binding.make_setup()
+        start = setup.start
+        if {needs_a_run} or (started := start()) is None:
+            return {begin}(binding.start(*binding.unpack([{values}])))
+        outer = get_link()
+        link = [outer, setup, started, {values}]
         token = set_link(link)
         try:
             value = {call}
@@ -36,39 +40,38 @@ def make(binding, unpack, fn, is_unusual):
             if not (run := setup.resume(link)).catch(error):
                 raise
         else:
-            try:
-                fine = type(value) in plain_types or (type(value) in object_types and (
-                    not hasattr(value, "headers")
-                    or (link[0] is None and (getattr(value, "status_code", 0) or value.status) < 400)
-                ))
-            except Exception:
-                fine = False
-            if fine or is_simple_success(value, link):
-                if link[0] is None and setup.guards is None:
+            try:  # the commonest case of `setup.finish`, without the cost of calling it
+                if outer is None and not setup.guarded and {not_deferred}(
+                    not hasattr(value, "headers") or (getattr(value, "status_code", 0) or value.status) < 400
+                ):
                     link.clear()
-                else:
-                    setup.succeeded(link)
+                    return value
+            except Exception:
+                pass
+            if (run := setup.finish(link, value)) is None:
                 return value
-            run, value = setup.resume(link, value), None
         finally:
             try:
                 reset_link(token)
             except ValueError:  # the collector is closing this coroutine, from another context
                 pass
-        token = None
-        return {carry_on}(run)
+        value = token = None
+        {carry_on}
     return wrapper
 """
+_CARRY_ON = "return carry_on(run)"
+# The loop of `drive_async`. Awaiting that instead would add a frame, and so a tenth, to what each waiting call holds.
+_CARRY_ON_ASYNC = """\
+while await run.advance(sleep=False):
+            try:
+                await next_step(run)
+            except BaseException as error:
+                run.abandon(error)
+                raise
+        return run.outcome()"""
 _OMITTED = object()  # every default. A record must know which arguments were passed, so the real ones can't be used
+_NO_KEYWORDS: Kwargs = {}  # shared, as a call's arguments are never changed in place
 _serial = itertools.count(1)
-
-
-def _is_simple_success(value: Any, link: Link) -> bool:
-    """A response inside another call is not simple: it may show a write that the outer call must not repeat."""
-    if (status := status_of(value)) is None:
-        return not is_deferred(value)
-    return status < 400 and link[0] is None
-
 
 _GLOBALS = {
     "__name__": __name__,
@@ -77,14 +80,13 @@ _GLOBALS = {
     "carry_on": carry_on,
     "dispatch": dispatch,
     "drive_async": drive_async,
+    "finished_types": finished_types,
     "get_link": active.get,
     "has_stream": has_stream,
-    "is_simple_success": _is_simple_success,
     "isawaitable": inspect.isawaitable,
     "non_stream_types": non_stream_types,
-    "object_types": object_types,
+    "next_step": next_step,
     "omitted": _OMITTED,
-    "plain_types": plain_types,
     "reset_link": active.reset,
     "set_link": active.set,
 }
@@ -101,9 +103,10 @@ class _Shape(NamedTuple):
 
 @functools.lru_cache(512)
 def _compiled(shape: _Shape, is_async: bool, surely_awaitable: bool) -> Callable[..., FunctionType]:
-    parts = shape._asdict() | {"async_": "", "begin": "dispatch", "carry_on": "carry_on"}
+    parts = shape._asdict() | {"async_": "", "begin": "dispatch", "carry_on": _CARRY_ON}
+    parts["not_deferred"] = "" if is_async else "type(value) in finished_types and "
     if is_async:
-        parts |= {"async_": "async ", "begin": "await drive_async", "carry_on": "await drive_async"}
+        parts |= {"async_": "async ", "begin": "await drive_async", "carry_on": _CARRY_ON_ASYNC}
         parts["call"] = f"await {shape.call}"
         if not surely_awaitable:
             parts["call"] = (
@@ -119,7 +122,8 @@ def _compiled(shape: _Shape, is_async: bool, surely_awaitable: bool) -> Callable
 def _make(binding: Binding, shape: _Shape, unpack: Unpack, is_unusual: Any = None) -> FunctionType:
     fn = binding.target.fn
     is_async_def = type(fn) is FunctionType and bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
-    return _compiled(shape, binding.mode.is_async, is_async_def)(binding, unpack, fn, is_unusual)
+    binding.unpack = unpack
+    return _compiled(shape, binding.mode.is_async, is_async_def)(binding, fn, is_unusual)
 
 
 class _Signature:
@@ -168,10 +172,10 @@ class _Signature:
         while given < self.positional and values[given] is not _OMITTED:
             given += 1
         args = (*values[:given], *values[self.named]) if self.has_args else tuple(values[:given])
-        kwargs = dict(values[-1]) if self.has_kwargs else {}
+        kwargs = values[-1] if self.has_kwargs else _NO_KEYWORDS
         for index in range(given, self.named):
             if values[index] is not _OMITTED:
-                kwargs[self.names[index]] = values[index]
+                kwargs = kwargs | {self.names[index]: values[index]}
         return target, args, kwargs
 
 

@@ -62,6 +62,13 @@ class Permit:
         """Give back whatever is held, without waiting."""
 
 
+class Shortcut(NamedTuple):
+    """A guard's own steps, for a first attempt that it can admit on the spot. Both are given the time."""
+
+    admit: Callable[[float], Any]  # a ticket, or None to go the long way. It may take nothing that needs `release`
+    succeeded: Callable[[float, Any], None] | None = None  # is given the ticket too
+
+
 class Guard(ABC):
     """A limiter, breaker or the like, as a policy uses it."""
 
@@ -77,16 +84,8 @@ class Guard(ABC):
 
     @abstractmethod
     def permit(self, call: Call, clock: Clock, ticket: Any = None) -> Permit:
-        """Begin a call. A `ticket` from `admit_at_once` means that its first attempt has been admitted already."""
+        """Begin a call. A `ticket` from the shortcut means that its first attempt has been admitted already."""
 
-    # The rest is optional. It spares a call that neither waits nor fails from having a `Permit` at all.
-
-    @property
-    def can_admit_at_once(self) -> bool:
-        return False
-
-    def admit_at_once(self, clock: Clock, now: float) -> Any:  # noqa: B027
-        """A ticket, or `None` to send the call the long way. It may take nothing that would need `release`."""
-
-    def succeeded(self, clock: Clock, now: float, ticket: Any) -> None:  # noqa: B027
-        """The attempt with this ticket succeeded."""
+    def shortcut(self, clock: Clock) -> Shortcut | None:
+        """Optional. It spares a call that neither waits nor fails from having a `Permit` at all."""
+        return None

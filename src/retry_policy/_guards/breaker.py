@@ -10,12 +10,12 @@ from .._classify.verdict import Verdict
 from .._errors import CircuitOpenError
 from .._events import BreakerChange, BreakerState, Call
 from .._runtime.ambient import ambient
-from .._runtime.clock import REAL, Clock
+from .._runtime.clock import Clock
 from .._runtime.logs import log_callback_error, logger
 from .._runtime.waiting import BLOCKING, Mode
 from .._storage.store import Store
 from . import circuit
-from .base import Guard, Permit, Report, Terms, Veto
+from .base import Guard, Permit, Report, Shortcut, Terms, Veto
 from .state import GuardState, PerClock, StateHolder, T, Transition, identity
 
 _STATES: tuple[BreakerState, ...] = ("closed", "open", "half_open")
@@ -24,7 +24,7 @@ _STATES: tuple[BreakerState, ...] = ("closed", "open", "half_open")
 def _watched(state: GuardState, now: float, step: Transition[T], *args: Any) -> tuple[GuardState, tuple[T, int, int]]:
     """Take a step, and also return the phase before and after it."""
     after, result = step(state, now, *args)
-    return after, (result, state[0], after[0])
+    return after, (result, state[circuit.PHASE], after[circuit.PHASE])
 
 
 class CircuitBreaker:
@@ -124,21 +124,19 @@ class _Guard(Guard):
         self._breaker._clock = self._own_clock
         return _Permit(self._breaker, clock, circuit.REFUSED if ticket is None else ticket)
 
-    @property
-    def can_admit_at_once(self) -> bool:
-        return not self.is_shared
+    def shortcut(self, clock: Clock) -> Shortcut | None:
+        breaker, own_clock = self._breaker, self._own_clock
+        holder, record = breaker._holders.get(clock), breaker._rule.record
 
-    def admit_at_once(self, clock: Clock, now: float) -> int | None:
-        breaker = self._breaker
-        breaker._clock = self._own_clock
-        holder = breaker._holders.real if clock is REAL else breaker._holders.get(clock)
-        return breaker._rule.ticket_if_closed(holder.state)
+        def admit(now: float) -> int | None:
+            breaker._clock, state = own_clock, holder.state
+            return state[circuit.EPOCH] if state[circuit.PHASE] == circuit.CLOSED else None
 
-    def succeeded(self, clock: Clock, now: float, ticket: int) -> None:
-        breaker = self._breaker
-        holder = breaker._holders.real if clock is REAL else breaker._holders.get(clock)
-        with holder.lock:
-            holder.state, _ = breaker._rule.record(holder.state, now, ticket, circuit.SUCCESS)
+        def succeeded(now: float, ticket: int) -> None:
+            with holder.lock:
+                holder.state, _ = record(holder.state, now, ticket, circuit.SUCCESS)
+
+        return None if self.is_shared else Shortcut(admit, succeeded)
 
 
 class _Permit(Permit):

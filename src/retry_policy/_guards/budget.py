@@ -4,7 +4,7 @@ from .. import _validate
 from .._events import Call
 from .._runtime.clock import Clock
 from .._runtime.waiting import Mode
-from .base import Guard, Permit, Report, Veto
+from .base import Guard, Permit, Report, Shortcut, Veto
 from .state import LONG_AGO, GuardState, PerClock, StateHolder
 
 _RECENT = 60.0  # what a call earns lasts between one and two of these
@@ -61,18 +61,18 @@ class _Guard(Guard):
 
     def permit(self, call: Call, clock: Clock, ticket: object = None) -> Permit:
         if ticket is None:
-            self.admit_at_once(clock, clock.monotonic())
+            self._budget._holders.get(clock).local(self._budget._earn)
         return _Permit(self._budget, clock)
 
-    @property
-    def can_admit_at_once(self) -> bool:
-        return True
+    def shortcut(self, clock: Clock) -> Shortcut:
+        holder, earn = self._budget._holders.get(clock), self._budget._earn
 
-    def admit_at_once(self, clock: Clock, now: float) -> bool:
-        holder = self._budget._holders.get(clock)
-        with holder.lock:
-            holder.state, _ = self._budget._earn(holder.state, now)
-        return True
+        def admit(now: float) -> bool:
+            with holder.lock:
+                holder.state, _ = earn(holder.state, now)
+            return True
+
+        return Shortcut(admit)
 
 
 class _Permit(Permit):

@@ -17,6 +17,7 @@ from .state import LONG_AGO, GuardState
 CLOSED, OPEN, HALF_OPEN = range(3)
 SUCCESS, FAILURE, NEITHER = range(3)
 REFUSED = -1
+PHASE, EPOCH = 0, 1  # their places in the state
 
 _BUCKETS = 20.0
 
@@ -77,14 +78,10 @@ class Circuit:
         return (phase, epoch, tripped, until, *recent[0], past), 0.0
 
     def trip(self, state: GuardState, now: float) -> tuple[GuardState, float]:
-        return _fresh(OPEN, state[1] + 1, state[1] + 1, now + self.cooldown), self.cooldown
+        return _fresh(OPEN, state[EPOCH] + 1, state[EPOCH] + 1, now + self.cooldown), self.cooldown
 
     def reset(self, state: GuardState, now: float) -> tuple[GuardState, float]:
-        return _fresh(CLOSED, state[1] + 1), 0.0
-
-    def ticket_if_closed(self, state: GuardState) -> int | None:
-        phase, epoch = state[0], state[1]
-        return epoch if phase == CLOSED else None
+        return _fresh(CLOSED, state[EPOCH] + 1), 0.0
 
     def look(self, state: GuardState, now: float) -> tuple[GuardState, int]:
         phase, _, _, until = state[:4]

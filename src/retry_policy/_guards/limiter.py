@@ -11,12 +11,12 @@ from typing import Self
 from .. import _validate
 from .._events import Call
 from .._runtime.ambient import ambient
-from .._runtime.clock import REAL, Clock
+from .._runtime.clock import Clock
 from .._runtime.logs import logger
 from .._runtime.waiting import Mode
 from .._storage import codec
 from .._storage.store import Store
-from .base import Guard, Permit, Report, Terms
+from .base import Guard, Permit, Report, Shortcut, Terms
 from .pacing.adaptive import Adaptive
 from .pacing.allowance import Allowance, Want, acquire
 from .pacing.even import Pace, Throttle
@@ -145,20 +145,21 @@ class LimiterGuard(Guard):
     def permit(self, call: Call, clock: Clock, ticket: object = None) -> Permit:
         return _Permit(self._limiters, call, clock, paid=ticket is not None)
 
-    @property
-    def can_admit_at_once(self) -> bool:
-        first, *others = self._limiters
-        return not (others or first._shared or first._cost or first._by) and isinstance(first._rule, Pace)
-
-    def admit_at_once(self, clock: Clock, now: float) -> bool | None:
-        allowances = self._limiters[0]._allowances
-        common = (allowances.real if clock is REAL else allowances.get(clock)).common
-        if not common.line.free:
+    def shortcut(self, clock: Clock) -> Shortcut | None:
+        limiter, *others = self._limiters
+        if others or limiter._shared or limiter._cost or limiter._by or not isinstance(limiter._rule, Pace):
             return None
-        holder = common.holder
-        with holder.lock:
-            holder.state, wait = common.rule.take(holder.state, now, 1.0, True)
-        return None if wait else True
+        allowance = limiter._allowance(clock, None)
+        line, holder, take = allowance.line, allowance.holder, limiter._rule.take
+
+        def admit(now: float) -> bool | None:
+            if not line.free:
+                return None
+            with holder.lock:
+                holder.state, wait = take(holder.state, now, 1.0, True)
+            return None if wait else True
+
+        return Shortcut(admit)
 
 
 class _Permit(Permit):

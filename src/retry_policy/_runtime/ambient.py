@@ -68,6 +68,7 @@ ambient = Ambient()
 def _start_afresh() -> None:
     ambient.lock = threading.RLock()  # its holder may be a thread that the child does not have
     ambient._random.seed()
+    ambient._total()  # followers hold on to the state of guards, which the child replaces
 
 
 class Handle:

@@ -11,7 +11,6 @@ MAX_LINKS = 32
 cause_of, context_of, traceback_of = (
     vars(BaseException)[f"__{name}__"].__get__ for name in ("cause", "context", "traceback")
 )
-_set_traceback = vars(BaseException)["__traceback__"].__set__
 _members_of = vars(BaseExceptionGroup)["exceptions"].__get__
 
 
@@ -69,8 +68,3 @@ def free_locals(links: list[BaseException]) -> None:
                     frame.clear()
             except RuntimeError:  # still running
                 pass
-
-
-def drop_tracebacks(links: list[BaseException]) -> None:
-    for link in links:
-        _set_traceback(link, None)
