@@ -59,7 +59,7 @@ class RetryPolicy:
 
     @functools.cached_property
     def _call(self) -> Callable[[Any, Args, Kwargs], Any]:
-        return for_call(self._binding)
+        return for_call(CallBinding(self._declared, Kind.FUNCTION))
 
     @functools.cached_property
     def _acall(self) -> Callable[[Any, Args, Kwargs], Any]:
@@ -83,10 +83,10 @@ class RetryPolicy:
         return bulk.each_async(Binding(self._declared, Target(fn, Kind.COROUTINE)), items, _workers(concurrency))
 
     def __iter__(self) -> Block:
-        return Block(self._binding.plan, Kind.BLOCK, sys._getframe(1))
+        return Block(self._binding, Kind.BLOCK, sys._getframe(1))
 
     def __aiter__(self) -> Block:
-        return Block(self._binding.plan, Kind.ASYNC_BLOCK, sys._getframe(1))
+        return Block(self._binding, Kind.ASYNC_BLOCK, sys._getframe(1))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a RetryPolicy is immutable: use replace(), or configure() for a named one")

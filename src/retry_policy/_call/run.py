@@ -23,9 +23,10 @@ interrupted. Whether to retry, verify or stop is for `decide` to say. Every driv
 
 import enum
 import functools
+import importlib
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ from .._classify.verdict import LOST, NOT_APPLIED, Verdict
 from .._errors import RetryPolicyError, UnmatchedWrite
 from .._events import Applied, Attempt, Call, Failure
 from .._guards.base import Report
-from .._guards.permits import Permits
+from .._guards.permits import Admission, Gate, Permits
 from .._options.plan import Plan
 from .._runtime import chains, interrupts, loops
 from .._runtime.ambient import ambient
@@ -74,15 +75,21 @@ _LEFT_BEHIND = "the call was not retried, as a task that its failed attempt left
 _ROUNDING = 1e-6
 
 
+@functools.cache
+def _module(name: str) -> Any:
+    """Keys and records need hashing and JSON, which other programs should not have to load."""
+    return importlib.import_module(name, "retry_policy")
+
+
 class Run:
     """A call's state, from its first attempt to its last. Only its own methods change it."""
 
     __slots__ = (
-        "_attempts", "_began", "_call", "_error", "_handling", "_permits", "_recorder", "_safety",
+        "_attempts", "_began", "_call", "_error", "_gate", "_handling", "_permits", "_recorder", "_safety",
         "_uploads", "_value", "attempt", "mode", "number", "on_failure", "phase", "plan", "replayed", "scope", "wait",
     )  # fmt: skip
 
-    def __init__(self, scope: Scope, mode: Mode, began: float) -> None:
+    def __init__(self, scope: Scope, mode: Mode, began: float, gate: Gate | None) -> None:
         self.scope = scope
         self.plan: Plan = scope.plan
         self.mode = mode
@@ -96,6 +103,7 @@ class Run:
         outer = scope.link[0]
         self._safety = Safety((scope,) if outer is None else (scope, *_scope.enclosing(outer)))
         self._began = began
+        self._gate = gate
         self._attempts: tuple[Attempt, ...] = ()
         self._call: Call | None = None
         self._handling: BaseException | None = None  # what the caller was handling already is none of our business
@@ -108,22 +116,21 @@ class Run:
         self._uploads: uploads.Uploads | None = None
 
     @classmethod
-    def start(cls, plan: Plan, target: Target, args: Args, kwargs: Kwargs, mode: Mode) -> "Run":
+    def start(
+        cls, plan: Plan, target: Target, args: Args, kwargs: Kwargs, mode: Mode, gate: Gate | None = None
+    ) -> "Run":
         clock = plan.clock or ambient.clock
         link: _scope.Link = [active.get(), None]
         began = clock.monotonic()
         link[1] = scope = Scope(link, plan, target, args, kwargs, clock, plan.deadline_from(began))
-        return cls(scope, mode, began)
+        return cls(scope, mode, began, gate)
 
-    @classmethod
-    def resume(cls, scope: Scope, mode: Mode, began: float, tickets: Sequence[Any], value: Any) -> "Run":
-        """Take over a call whose first attempt was made without a `Run`, and has just ended."""
-        run = cls(scope, mode, began)
-        run.phase, run.number, run.attempt = TRIED, 1, AttemptState(began)
-        run.attempt.value = value
-        if tickets:
-            run._permits = Permits(run.plan.guards, run.call, scope.clock, tickets)
-        return run
+    def take_over(self, value: Any, admission: Admission | None) -> None:
+        """The first attempt was made without a `Run`, and has just ended."""
+        self.phase, self.number, self.attempt = TRIED, 1, AttemptState(self._began)
+        self.attempt.value = value
+        if admission is not None:
+            self._permits = Permits(self.plan.guards, self.call, self.scope.clock, self._gate, admission)
 
     @property
     def target(self) -> Target:
@@ -268,8 +275,7 @@ class Run:
         if provider is None and not plan.durable:
             self._safety.begin(key_repeats=True, inner_key=None)
         else:
-            from . import keys  # with its hashing and JSON, it is loaded only by programs that use keys
-
+            keys = _module("._call.keys")
             if self.replayed:
                 choice = keys.Choice(self.replayed.record["key"], repeats=True)
             else:
@@ -280,13 +286,14 @@ class Run:
         if plan.rewind or target.is_request:
             self._uploads = uploads.before_first_attempt(target, scope.args, scope.kwargs)
         if plan.guards:
-            self._permits = Permits(plan.guards, self.call, scope.clock)
+            self._permits = Permits(plan.guards, self.call, scope.clock, self._gate)
 
     async def _write_down(self) -> Phase:
-        from .._durable.recorder import Recorder
-
         plan, scope = self.plan, self.scope
-        self._recorder = recorder = Recorder(self.call, scope.clock, plan.ledger, plan.pending, self.replayed)
+        recorder: Recorder = _module("._durable.recorder").Recorder(
+            self.call, scope.clock, plan.ledger, plan.pending, self.replayed
+        )
+        self._recorder = recorder
         done = await recorder.open(
             self.mode, scope.target, scope.args, scope.kwargs, self._deadline(), bool(plan.verify)
         )

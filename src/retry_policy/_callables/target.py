@@ -136,7 +136,7 @@ class Target:
         """The streams that are arguments of their own, or are inside an argument named `files`."""
         if isinstance(fn := self.fn, functools.partial):
             return Target(fn.func).streams(fn.args + args, fn.keywords | kwargs)
-        if not (args or kwargs):
+        if not (streams.any_stream(args, kwargs) or (args and self.declares(streams.FILES))):
             return []
         values: Iterable[Any] = (*self._without_own_stream(args), *kwargs.values())
         if streams.FILES in kwargs or self.declares(streams.FILES):

@@ -11,11 +11,10 @@ from .._callables.parameters import Args, Kwargs
 from .._callables.streams import FILES, has_stream
 from .._callables.target import ASYNC_KINDS, Kind, Target
 from .._classify.responses import is_deferred, plain_types, status_of
-from .._guards.base import Shortcut
+from .._guards.permits import gate_for
 from .._options import configure
 from .._options.plan import Plan
 from .._runtime.ambient import ambient
-from .._runtime.clock import Clock
 from .._runtime.waiting import AWAITING, BLOCKING, Mode
 from .._scope import Link, Scope
 from .functions import drive, drive_async
@@ -30,13 +29,12 @@ Unpack = Callable[[Sequence[Any]], tuple[Target, Args, Kwargs]]
 class Binding:
     """A target, and the plan that it follows now. `configure` may change that plan."""
 
-    unpack: Unpack  # set by the wrapper, if there is one
-
     def __init__(self, declared: Plan, target: Target) -> None:
         self.declared = declared
         self.target = target
         self.mode: Mode = AWAITING if target.kind in ASYNC_KINDS else BLOCKING
-        self.setup: Setup | None = None  # made by the wrapper when it is first needed
+        self.setup: Setup | None = None  # made when it is first needed
+        self.unpack: Unpack = lambda values: (target, (), {})  # a wrapper replaces this
         configure.follow(self)
 
     def check(self, plan: Plan) -> None:
@@ -74,12 +72,14 @@ class Binding:
             or ambient.on_attempt
             or plan.classifier.sees_every_result
             or (plan.async_options and self.mode is BLOCKING)  # to be refused
+            or (plan.guards and target.defers)  # the attempt starts only when its coroutine is awaited
             or target.declares(FILES)
             or has_stream(target.fn)
         )
 
     def start(self, target: Target, args: Args, kwargs: Kwargs) -> Run:
-        return Run.start(self.plan, target, args, kwargs, self.mode)
+        setup = self.setup or self.make_setup()
+        return Run.start(setup.plan, target, args, kwargs, self.mode, setup.gate)
 
 
 class CallBinding(Binding):
@@ -102,7 +102,7 @@ class CallBinding(Binding):
         plan.check(target.kind)
         if plan.guards or plan.durable:
             target.look_through_wrappers()
-        return Run.start(plan, target, args, kwargs, self.mode)
+        return super().start(target, args, kwargs)
 
 
 def _resend(plan: Plan, target: Target, args: Args, kwargs: Kwargs, lease: "Lease") -> Any:
@@ -112,33 +112,31 @@ def _resend(plan: Plan, target: Target, args: Args, kwargs: Kwargs, lease: "Leas
 
 
 class Setup:
-    """What a wrapper needs to make a first attempt without a `Run`, under the settings of one moment.
+    """A binding under the settings of one moment, and what a wrapper needs to make a first attempt without a `Run`.
 
     The call's link is `[outer link, setup, what start() returned, *the values of the wrapper's parameters]`.
     """
 
-    __slots__ = ("_clock", "_hearers", "_mode", "_plan", "_unpack", "guarded", "start")
+    __slots__ = ("_mode", "_target", "_unpack", "clock", "gate", "plan", "start")
 
     def __init__(self, binding: Binding) -> None:
-        self._plan = plan = binding.plan
-        self._clock = plan.clock or ambient.clock
+        self.plan = plan = binding.plan
+        self.clock = plan.clock or ambient.clock
+        self.gate = gate_for(plan.guards, self.clock)
         self._mode = binding.mode
+        self._target = binding.target
         self._unpack = binding.unpack
-        shortcuts = [shortcut for guard in plan.guards if (shortcut := guard.shortcut(self._clock))]
-        self.guarded = bool(shortcuts)
-        # The guards that hear of a success, each with the place of its ticket.
-        self._hearers = [(each.succeeded, place) for place, each in enumerate(shortcuts, 1) if each.succeeded]
-        # Returns the time, or with guards a list of the time and their tickets. None means that a `Run` is needed.
-        self.start: Callable[[], Any] = self._clock.monotonic
-        if binding.needs_a_run() or len(shortcuts) < len(plan.guards):
+        # Returns the time, or with a gate its admission. None means that a `Run` is needed.
+        self.start: Callable[[], Any] = self.clock.monotonic
+        if binding.needs_a_run() or (plan.guards and self.gate is None):
             self.start = _never
-        elif shortcuts:
-            self.start = _through_guards(shortcuts, self._clock, binding.target)
+        elif self.gate is not None:
+            self.start = self.gate.enter
 
     def open_scope(self, link: Link) -> Scope:
         parts = link[:]  # another thread may end the call, and empty the link, at any moment
-        began = parts[2][0] if self.guarded else parts[2]
-        return Scope(link, self._plan, *self._unpack(parts[3:]), self._clock, self._plan.deadline_from(began))
+        began = parts[2][0] if self.gate else parts[2]
+        return Scope(link, self.plan, *self._unpack(parts[3:]), self.clock, self.plan.deadline_from(began))
 
     def finish(self, link: Link, value: Any) -> Run | None:
         """End a call whose first attempt has returned, or else give the `Run` that must judge the value."""
@@ -148,8 +146,8 @@ class Setup:
             # Inside another call, even a good response may show a write that the outer call must not repeat.
             if is_deferred(value) if status is None else status >= 400 or outer is not None:
                 return self.resume(link, value)
-        for succeeded, place in self._hearers:
-            succeeded(link[2][0], link[2][place])
+        if self.gate is not None:
+            self.gate.succeeded(link[2])
         if outer is None:
             link.clear()
         else:
@@ -160,26 +158,14 @@ class Setup:
         """Build the `Run` after all, as the first attempt did not simply succeed."""
         scope = _scope.scope_of(link)
         assert scope is not None
-        began, *tickets = link[2] if self.guarded else (link[2],)
+        started = link[2]
         del link[2:]
-        return Run.resume(scope, self._mode, began, tickets, value)
+        run = Run(scope, self._mode, started[0] if self.gate else started, self.gate)
+        run.take_over(value, started if self.gate else None)
+        if self.gate is not None and scope.target is self._target and is_deferred(value):
+            self.start = _never  # from now on the guards are passed only when the work starts
+        return run
 
 
 def _never() -> None:
     return None
-
-
-def _through_guards(shortcuts: list[Shortcut], clock: Clock, target: Target) -> Callable[[], list[Any] | None]:
-    monotonic, admits = clock.monotonic, [shortcut.admit for shortcut in shortcuts]
-
-    def start() -> list[Any] | None:
-        if target.defers:  # the attempt starts only when its coroutine is awaited
-            return None
-        admitted = [now := monotonic()]
-        for admit in admits:
-            if (ticket := admit(now)) is None:
-                return None
-            admitted.append(ticket)
-        return admitted
-
-    return start

@@ -5,12 +5,12 @@ from typing import Self
 
 from .._call.run import DONE, READY, WAITING, Run
 from .._callables.target import Kind, Target
-from .._options.plan import Plan
 from .._runtime import loops
 from .._runtime.logs import logger
 from .._runtime.names import module_name
 from .._runtime.waiting import AWAITING, BLOCKING, TaskSignal, complete
 from .._scope import read_key
+from .binding import Binding
 
 
 def _block() -> None: ...
@@ -19,10 +19,12 @@ def _block() -> None: ...
 class Block:
     """The iterator that gives out a block's attempts."""
 
-    def __init__(self, plan: Plan, kind: Kind, frame: FrameType) -> None:
-        plan.check(kind)
+    def __init__(self, binding: Binding, kind: Kind, frame: FrameType) -> None:
+        setup = binding.setup or binding.make_setup()
+        setup.plan.check(kind)
         name = f"{module_name(frame.f_globals.get('__name__', ''))}.{frame.f_code.co_qualname}"
-        self.run = Run.start(plan, Target(_block, kind, name), (), {}, BLOCKING if kind is Kind.BLOCK else AWAITING)
+        mode = BLOCKING if kind is Kind.BLOCK else AWAITING
+        self.run = Run.start(setup.plan, Target(_block, kind, name), (), {}, mode, setup.gate)
         self.settled: TaskSignal | None = None
 
     def __iter__(self) -> Self:

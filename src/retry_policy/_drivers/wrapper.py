@@ -17,12 +17,13 @@ from .._callables.parameters import KEY_PARAMETER, Args, Kwargs
 from .._callables.streams import CONTAINERS, FILES, any_stream, has_stream, non_stream_types
 from .._callables.target import Kind, Target
 from .._classify.responses import finished_types
+from .._classify.tables import BODY_STATUSES
 from .._scope import active
 from .binding import Binding, Unpack
 from .functions import carry_on, dispatch, drive_async, next_step
 
 _TEMPLATE = """\
-def make(binding, fn, is_unusual):
+def make(binding, fn, helper):
     {async_}def wrapper({parameters}):
         setup = binding.setup
         if setup is None:
@@ -41,7 +42,7 @@ def make(binding, fn, is_unusual):
                 raise
         else:
             try:  # the commonest case of `setup.finish`, without the cost of calling it
-                if outer is None and not setup.guarded and {not_deferred}(
+                if outer is None and setup.gate is None and {not_deferred}(
                     not hasattr(value, "headers") or (getattr(value, "status_code", 0) or value.status) < 400
                 ):
                     link.clear()
@@ -59,22 +60,33 @@ def make(binding, fn, is_unusual):
         {carry_on}
     return wrapper
 """
-_CARRY_ON = "return carry_on(run)"
-# The loop of `drive_async`. Awaiting that instead would add a frame, and so a tenth, to what each waiting call holds.
-_CARRY_ON_ASYNC = """\
+_SYNC_PARTS = {
+    "async_": "",
+    "begin": "dispatch",
+    "not_deferred": "type(value) in finished_types and ",
+    "carry_on": "return carry_on(run)",
+}
+_ASYNC_PARTS = {
+    "async_": "async ",
+    "begin": "await drive_async",
+    "not_deferred": "",
+    # The loop of `drive_async`. Awaiting that would add a frame, and so a tenth, to what each waiting call holds.
+    "carry_on": """\
 while await run.advance(sleep=False):
             try:
                 await next_step(run)
             except BaseException as error:
                 run.abandon(error)
                 raise
-        return run.outcome()"""
+        return run.outcome()""",
+}
 _OMITTED = object()  # every default. A record must know which arguments were passed, so the real ones can't be used
 _NO_KEYWORDS: Kwargs = {}  # shared, as a call's arguments are never changed in place
 _serial = itertools.count(1)
 
 _GLOBALS = {
     "__name__": __name__,
+    "BODY_STATUSES": BODY_STATUSES,
     "CoroutineType": CoroutineType,
     "any_stream": any_stream,
     "carry_on": carry_on,
@@ -102,16 +114,8 @@ class _Shape(NamedTuple):
 
 
 @functools.lru_cache(512)
-def _compiled(shape: _Shape, is_async: bool, surely_awaitable: bool) -> Callable[..., FunctionType]:
-    parts = shape._asdict() | {"async_": "", "begin": "dispatch", "carry_on": _CARRY_ON}
-    parts["not_deferred"] = "" if is_async else "type(value) in finished_types and "
-    if is_async:
-        parts |= {"async_": "async ", "begin": "await drive_async", "carry_on": _CARRY_ON_ASYNC}
-        parts["call"] = f"await {shape.call}"
-        if not surely_awaitable:
-            parts["call"] = (
-                f"await value if type(value := {shape.call}) is CoroutineType or isawaitable(value) else value"
-            )
+def _compiled(shape: _Shape, is_async: bool) -> Callable[..., FunctionType]:
+    parts = shape._asdict() | (_ASYNC_PARTS if is_async else _SYNC_PARTS)
     source, filename = _TEMPLATE.format(**parts), f"<retry_policy wrapper {next(_serial)}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # for tracebacks
     made: dict[str, Any] = {}
@@ -119,11 +123,18 @@ def _compiled(shape: _Shape, is_async: bool, surely_awaitable: bool) -> Callable
     return made["make"]  # type: ignore[no-any-return]
 
 
-def _make(binding: Binding, shape: _Shape, unpack: Unpack, is_unusual: Any = None) -> FunctionType:
-    fn = binding.target.fn
-    is_async_def = type(fn) is FunctionType and bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+def _make(binding: Binding, shape: _Shape, unpack: Unpack, fn: Any = None, helper: Any = None) -> FunctionType:
     binding.unpack = unpack
-    return _compiled(shape, binding.mode.is_async, is_async_def)(binding, fn, is_unusual)
+    return _compiled(shape, binding.mode.is_async)(binding, fn, helper)
+
+
+def _awaited(call: str, binding: Binding) -> str:
+    fn = binding.target.fn
+    if not binding.mode.is_async:
+        return call
+    if type(fn) is FunctionType and fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return f"await {call}"
+    return f"await value if type(value := {call}) is CoroutineType or isawaitable(value) else value"
 
 
 class _Signature:
@@ -188,7 +199,9 @@ def for_function(binding: Binding) -> Callable[..., Any]:
     # The policy may fill in the key, so a call that leaves it out must get as far as the wrapper.
     if any(name == KEY_PARAMETER or keyword.iskeyword(name) or not name.isidentifier() for name in signature.names):
         signature = _Signature(_takes_anything)
-    wrapper = _make(binding, signature.shape(), functools.partial(signature.unpack, binding.target))
+    shape = signature.shape()
+    shape = shape._replace(call=_awaited(shape.call, binding))
+    wrapper = _make(binding, shape, functools.partial(signature.unpack, binding.target), fn)
     code = wrapper.__code__
     # The template's own variables are renamed too, as they could clash with the parameters.
     own_names = (f"<{name}>" for name in code.co_varnames[len(signature.names) :])
@@ -209,9 +222,8 @@ def for_call(binding: Binding) -> Callable[[Any, Args, Kwargs], Any]:
         return Target(fn, kind), args, kwargs
 
     values = "work, args, kwargs"
-    return _make(
-        binding, _Shape(values, values, "work(*args, **kwargs)", f"is_unusual({values})"), unpack, _has_uploads
-    )
+    shape = _Shape(values, values, _awaited("work(*args, **kwargs)", binding), f"helper({values})")
+    return _make(binding, shape, unpack, helper=_has_uploads)
 
 
 def _has_uploads(fn: Any, args: Args, kwargs: Kwargs) -> bool:
@@ -225,8 +237,12 @@ def _has_uploads(fn: Any, args: Args, kwargs: Kwargs) -> bool:
     return bool(kwargs) and any_stream((), kwargs)
 
 
-def for_requests(binding: Binding, needs_a_run: Callable[[Any], bool]) -> Callable[..., Any]:
-    """For a transport, whose first argument is the request."""
-    target = binding.target
-    shape = _Shape("request, *rest", "request, rest", "fn(request, *rest)", "is_unusual(request)")
-    return _make(binding, shape, lambda values: (target, (values[0], *values[1]), {}), needs_a_run)
+def for_requests(binding: Binding, parameters: str, status: str) -> Callable[..., Any]:
+    """For a transport. `status` is the attribute of its responses, and its target is a `Requests`."""
+    target: Any = binding.target
+    wait = "await " if binding.mode.is_async else ""
+    call = f"{wait}helper.peek(value) if (value := {wait}fn({parameters})).{status} in BODY_STATUSES else value"
+    # A write inside another call may get a key from it, and has to tell it what happened.
+    needs_a_run = "not helper.is_simple(request) or (get_link() is not None and helper.write([request]))"
+    shape = _Shape(parameters, parameters, call, needs_a_run)
+    return _make(binding, shape, lambda values: (target, tuple(values), _NO_KEYWORDS), target.send, target)

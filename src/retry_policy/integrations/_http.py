@@ -18,7 +18,7 @@ from .._drivers.binding import Binding
 from .._drivers.wrapper import for_requests
 from .._keys import random_key
 from .._policy import RetryPolicy
-from .._scope import Scope, active
+from .._scope import Scope
 
 KEY_HEADER = "Idempotency-Key"
 # RFC 9110, section 9.2.2, and QUERY. Any other method counts as a write.
@@ -35,20 +35,23 @@ _NEEDS_A_FUNCTION = {
 class Requests(Target, ABC):
     """The function that sends one request, which is its first argument."""
 
-    __slots__ = ()
+    __slots__ = ("send",)
 
     is_request = True
+    send_parameters = "request"
+    status = "status_code"  # a response's attribute
 
-    def __init__(self, send: Callable[..., Any], kind: Kind, name: str, status: str = "status_code") -> None:
+    def __init__(self, send: Callable[..., Any], kind: Kind, name: str) -> None:
         def attempt(*args: Any) -> Any:
             response = send(*args)
-            return self.peek(response) if getattr(response, status) in BODY_STATUSES else response
+            return self.peek(response) if getattr(response, self.status) in BODY_STATUSES else response
 
         async def async_attempt(*args: Any) -> Any:
             response = await send(*args)
-            return await self.peek(response) if getattr(response, status) in BODY_STATUSES else response
+            return await self.peek(response) if getattr(response, self.status) in BODY_STATUSES else response
 
         super().__init__(attempt if kind is Kind.FUNCTION else async_attempt, kind, name)
+        self.send = send
 
     @abstractmethod
     def peek(self, response: Any) -> Any:
@@ -154,12 +157,7 @@ def cover(policy: RetryPolicy | None, target: Requests) -> Callable[..., Any]:
     """The function that sends a request under the policy."""
     if not isinstance(policy, RetryPolicy | None):
         raise _validate.wrong_type("policy", "a RetryPolicy, as retry_policy() returns", policy)
-
-    def needs_a_run(request: Any) -> bool:
-        """A write inside another call may get a key from it, and has to tell it what happened."""
-        return not target.is_simple(request) or (active.get() is not None and request.method not in IDEMPOTENT_METHODS)
-
-    return for_requests(Binding((policy or RetryPolicy())._declared, target), needs_a_run)
+    return for_requests(Binding((policy or RetryPolicy())._declared, target), target.send_parameters, target.status)
 
 
 def worth_reading(headers: Mapping[str, str]) -> bool:

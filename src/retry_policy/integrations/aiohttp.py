@@ -31,6 +31,9 @@ class _Requests(Requests):
 
     __slots__ = ()
 
+    send_parameters = "request, handler"
+    status = "status"
+
     async def peek(self, response: Any) -> Any:
         if worth_reading(response.headers):
             await response.read()
@@ -61,7 +64,7 @@ async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientRes
 
 def retry_middleware(policy: RetryPolicy | None = None) -> ClientMiddlewareType:
     """For `aiohttp.ClientSession(middlewares=[...])`."""
-    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp", status="status"))
+    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"))
 
     async def middleware(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
         # After a broken connection aiohttp starts an idempotent request over, which would double the policy's tries.

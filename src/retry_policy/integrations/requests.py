@@ -20,6 +20,8 @@ class _Requests(Requests):
 
     __slots__ = ()
 
+    send_parameters = "request, stream, timeout, verify, cert, proxies"
+
     def peek(self, response: Any) -> Any:
         if worth_reading(response.headers):
             response.content  # noqa: B018 - reads the body
