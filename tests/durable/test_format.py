@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime as dt
 import enum
+import io
 import json
 import sqlite3
 import uuid
@@ -11,10 +12,12 @@ from decimal import Decimal
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+import httpx
 import pytest
 import redis
 
-from retry_policy import Ledger, LedgerError, PendingQueue, current_key, key_from_args, retry_policy
+from retry_policy import Ledger, LedgerError, PendingQueue, current_key, key_from_args, random_key, retry_policy
+from retry_policy.integrations.httpx import RetryTransport
 from retry_policy.stores import RedisStore, SQLiteStore
 from retry_policy.testing import FakeClock
 
@@ -84,3 +87,42 @@ def test_format_1_opens_whole(old_store):
         assert once("paid") == VALUE
         with pytest.raises(LedgerError, match="may have been applied"):
             once("unknown")
+
+
+DERIVED = retry_policy(idempotency_key=random_key)
+
+
+@DERIVED
+def charge(order, client=None):
+    return current_key()
+
+
+@DERIVED
+def charge_twice(order):
+    return [current_key(), charge(order), charge(order)]
+
+
+def checkout(order):
+    """Every way in which a key is derived. A call that was parked halfway must get these again."""
+    keys = [*charge_twice(order), charge(order), charge(order, object()), charge(order, client=object())]
+    keys.append(DERIVED.call(lambda: current_key()))
+    for attempt in DERIVED:
+        with attempt:
+            keys.append(current_key())
+    server = httpx.MockTransport(lambda request: keys.append(request.headers["Idempotency-Key"]) or httpx.Response(200))
+    with httpx.Client(transport=RetryTransport(None, server), base_url="http://127.0.0.1") as client:
+        for body in ({"json": {"order": order}}, {"json": {"order": order}}, {"files": {"f": io.BytesIO(b"x")}}):
+            client.post("/charges?v=1", **body)
+    outcomes.append(keys)
+    if len(outcomes) == 1:
+        raise ConnectionRefusedError
+
+
+def test_a_call_parked_in_format_1_replays_with_the_same_derived_keys(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
+        db.executescript((HERE / "format1_derived.sql").read_text())
+    outcomes[:] = [json.loads((HERE / "format1_derived.json").read_text())]
+    with SQLiteStore(tmp_path / "old.db") as store, Then():
+        queue = PendingQueue(store)
+        retry_policy(pending=queue, idempotency_key=random_key)(checkout)
+        assert (queue.replay().sent, outcomes[1]) == (1, outcomes[0])
