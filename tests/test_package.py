@@ -2,13 +2,15 @@
 
 import ast
 import importlib
-import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from retry_policy._options.keywords import NamedOptions
+from retry_policy._options.plan import DEFAULTS
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "retry_policy"
@@ -133,7 +135,7 @@ def test_types_are_kept_and_wrong_arguments_are_flagged(checker, tmp_path):
 
 def test_importing_and_retrying_load_nothing_heavy():
     program = """
-import json, sys
+import sys
 before = set(sys.modules)
 import retry_policy, retry_policy.testing
 errors = [TimeoutError()]
@@ -142,8 +144,20 @@ def work():
     if errors:
         raise errors.pop()
 work()
-print(json.dumps([name.partition(".")[0] for name in set(sys.modules) - before]))
+print(*set(sys.modules) - before)
 """
-    loaded = set(json.loads(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout))
-    assert loaded - sys.stdlib_module_names <= {"retry_policy", "typing_extensions", "_missing_stdlib_info"}
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert [name for name in modules if name.startswith(("retry_policy._durable", "retry_policy._storage"))] == []
+    loaded = {name.partition(".")[0] for name in modules}
+    assert loaded - sys.stdlib_module_names <= {"retry_policy", "_missing_stdlib_info"}
+    assert not loaded & {"json", "uuid", "decimal"}
     assert not loaded & {"asyncio", "sqlite3", "ssl", "email", "concurrent", "http"}
+
+
+def test_every_class_has_a_docstring():
+    classes = [node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    assert [node.name for node in classes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)] == []
+
+
+def test_the_options_that_are_typed_are_those_that_are_checked():
+    assert NamedOptions.__annotations__.keys() == DEFAULTS.keys()
