@@ -44,6 +44,10 @@ class UnmatchedWrite(RetryPolicyError):
     """A write was not sent, because it may be a changed repeat of one that an earlier attempt made."""
 
 
+class SpentStream(RetryPolicyError):
+    """A call was not made, because an outer policy's last attempt used up the stream that it would send."""
+
+
 class CallParked(RetryPolicyError):
     """The call did not succeed now and waits in the pending queue. Do not send it again yourself.
 

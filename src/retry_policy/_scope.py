@@ -7,7 +7,7 @@ that succeeds at once has no time to build more:
     [outer link, Scope, ...]    somebody has
     [outer link] or []          the call has ended, though a task that it started may still hold the link
 
-An inner call reaches the calls around it in one way only: by `hear`, with its `Standing`.
+An inner call tells the calls around it whether it is safe to repeat by `hear`, with its `Standing`.
 """
 
 import enum
@@ -43,7 +43,7 @@ class Scope:
 
     __slots__ = (
         "args", "clock", "deadline", "given_uuids", "heard", "inner_keys", "key", "key_used", "kwargs", "link", "plan",
-        "target",
+        "spent_streams", "target",
     )  # fmt: skip
 
     def __init__(
@@ -67,11 +67,19 @@ class Scope:
         self.key_used = False  # whether this attempt has read its own key, or that of a call around it
         self.heard: list[int] | None = None  # how many inner calls have each `Standing`
         self.inner_keys: Any = None  # the keys derived for inner calls, at or under a keyed call
+        self.spent_streams: Any = None  # those that inner calls have used up
         self.given_uuids: set[str] | None = None  # found among the arguments, once somebody has looked
 
     @property
     def is_live(self) -> bool:
         return len(self.link) > 1
+
+    def next_attempt(self) -> None:
+        self.key_used = False
+        if self.inner_keys is not None:
+            self.inner_keys.next_attempt()
+        if self.spent_streams is not None:
+            self.spent_streams.next_attempt()
 
     def worst_heard(self) -> Standing:
         if self.heard is None:
@@ -85,21 +93,23 @@ class Scope:
         return not (standing is APPLIED and self.plan.idempotent)
 
     def close(self) -> None:
-        if self.key is None:
-            close(self.link)
-        else:
-            self.link.clear()  # a task that outlives this call must not take an outer call's key for its own
+        close(self.link, had_key=self.key is not None)
 
 
-def close(link: Link) -> None:
+class _KeyEnded(list[Any]):
+    """An ended link that `current_key` does not look past: a leftover task must not get an outer call's key."""
+
+
+def close(link: Link, had_key: bool = False) -> None:
     """End a call. Tasks that outlive it then belong to the nearest call around it that is still running."""
     outer = link[0] if link else None
-    while outer is not None and len(outer) < 2:
-        outer = (outer[:1] or [None])[0]
+    while outer is not None and len(parts := outer[:2]) < 2:  # sliced, as another thread may empty it
+        had_key |= type(outer) is _KeyEnded
+        outer = parts[0] if parts else None
     if outer is None:
         link.clear()
     else:
-        link[:] = (outer,)
+        link[:] = (_KeyEnded([outer]) if had_key else outer,)
 
 
 def scope_of(link: Link) -> Scope | None:
@@ -113,10 +123,10 @@ def scope_of(link: Link) -> Scope | None:
     return scope  # type: ignore[no-any-return]
 
 
-def enclosing(link: Link | None) -> tuple[Scope, ...]:
+def enclosing(link: Link | None, stop_at: type | None = None) -> tuple[Scope, ...]:
     """The scopes of the running calls, from this link outwards."""
     scopes = []
-    while link is not None and (parts := link[:2]):
+    while link is not None and type(link) is not stop_at and (parts := link[:2]):
         scope = parts[-1] if type(parts[-1]) is Scope else scope_of(link)
         if scope is not None:
             scopes.append(scope)
@@ -156,7 +166,7 @@ def current_key() -> str:
 
 
 def read_key(link: Link | None) -> str:
-    scopes = enclosing(link)
+    scopes = enclosing(link, stop_at=_KeyEnded)
     if (holder := key_holder(scopes)) is None:
         raise LookupError(
             "current_key() was called outside a keyed call: give the policy a provider, "

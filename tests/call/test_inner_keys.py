@@ -219,3 +219,13 @@ def test_a_step_with_a_key_of_its_own_may_be_skipped_in_the_retry():
 
     outer()
     assert ([order for order, _ in shop.seen], shop.keys("b")) == (["a", "b", "b", "c"], 1)
+
+
+def test_a_plain_function_and_the_coroutine_that_it_returns_are_one_attempt():
+    shop = Shop()
+
+    async def rest():
+        shop.charge("a")
+
+    asyncio.run(KEYED.call(lambda: shop.charge("a") or rest()))
+    assert shop.keys("a") == 2

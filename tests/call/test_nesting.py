@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import uuid
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,6 +29,7 @@ from retry_policy import (
     retry_policy,
     time_left,
 )
+from retry_policy.integrations.httpx import RetryTransport
 from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeResponse
 from tests.support.script import Script, StatusError, caught
@@ -437,3 +440,42 @@ def test_a_forked_child_starts_outside_any_call():
         return os.waitpid(child, 0)[1]
 
     assert fork() == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"on_attempt": id}])
+def test_a_transports_write_in_a_thread_without_the_context_is_not_repeated(options, server):
+    transport = RetryTransport(ONCE.replace(retry_on=503, **options))
+    with httpx.Client(transport=transport) as client:
+        caught(OUTER.call, threaded, functools.partial(client.post, url := server.url("drop,200")))
+    assert len(server.seen(url)) == 1
+
+
+def test_nor_one_whose_random_key_only_the_inner_call_was_given(server):
+    pay, url = ONCE(lambda key: requests.post(url, headers={"Idempotency-Key": key})), server.url("drop,200")
+    caught(OUTER.call, threaded, lambda: pay(str(uuid.uuid4())))
+    assert len(server.seen(url)) == 1
+
+
+def test_a_task_that_outlives_a_keyed_call_reports_to_outer_calls_but_gets_no_key_from_them():
+    async def leftover():
+        ONCE.replace(idempotent=False).call(int)
+        return caught(current_key)
+
+    @OUTER.replace(idempotency_key=BY_ORDER)
+    async def start(order):
+        return [asyncio.create_task(leftover())]
+
+    @OUTER.replace(idempotency_key=random_key)
+    async def job():
+        assert type(await (await start(1))[0]) is LookupError
+        raise ConnectionResetError
+
+    assert failure_of(caught(asyncio.run, job())).reason == "unsafe"
+
+
+def test_a_coroutine_that_is_never_started_is_no_unsafe_work():
+    pay = ONCE.replace(idempotent=False)(lambda: asyncio.sleep(0))
+    with warnings.catch_warnings(action="ignore"):
+        assert outer_tries(lambda: pay().close()) == 3
+        assert outer_tries(lambda: asyncio.run(pay())) == 1
+        gc.collect()

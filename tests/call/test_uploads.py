@@ -1,11 +1,15 @@
 import asyncio
+import csv
 import functools
+import gzip
 import io
 import itertools
 import os
 import sqlite3
 import sys
 import tempfile
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import requests
@@ -282,3 +286,87 @@ def test_a_file_in_an_attribute_that_is_left_at_its_end_stops_the_retries(kind, 
 def test_one_that_is_untouched_or_empty_does_not(contents, size):
     (uploader := Uploader(io.BytesIO(contents))).decorated(size)
     assert len(uploader.sent) == 3
+
+
+class Countdown:
+    left = 2
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+
+
+@pytest.mark.parametrize("make", [Countdown, lambda: csv.DictReader(["name", "value"])])
+def test_an_iterator_of_any_class_is_spent(make):
+    assert reads(lambda rows: list(rows), make())[1] == "spent_argument"
+
+
+def test_but_a_mock_is_no_iterator():
+    assert reads(lambda client: None, mock.MagicMock())[1] == "max_tries"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(b"body" * 100))), lambda: (chunk for chunk in [b"body"])],
+)
+def test_other_things_in_an_attribute_that_have_been_used_up(make):
+    assert reads(lambda holder: list(holder.body), SimpleNamespace(body=make()))[1] == "spent_argument"
+
+
+def test_a_spooled_file_that_a_client_moves_to_disk_is_still_rewound(server):
+    with tempfile.SpooledTemporaryFile() as file:
+        file.write(b"body")
+        file.seek(0)
+        POLICY.call(requests.put, url := server.url("503,200"), file)
+    assert [request.body for request in server.seen(url)] == [b"body"] * 2
+
+
+def test_writing_is_noticed_even_if_the_position_is_put_back():
+    assert reads(lambda out: (out.write(b"row"), out.seek(0)), io.BytesIO())[1] == "spent_argument"
+
+
+def test_files_passed_to_a_method_by_position_are_rewound():
+    class Client:
+        def upload(self, files):
+            got.append(files["f"].read())
+            raise TimeoutError
+
+    got, file = [], io.BytesIO(b"skip-body")
+    file.seek(5)
+    caught(POLICY.call, Client().upload, {"f": file})
+    assert got == [b"body"] * 3
+
+
+@pytest.mark.parametrize("make", [lambda: io.BytesIO(b"x"), lambda: (chunk for chunk in [b"x"])])
+@pytest.mark.parametrize("inner_step", [TimeoutError, "ok"])
+class TestAStreamThatOnlyAnInnerCallWasGiven:
+    def sent(self, stream, inner_step):
+        bodies = []
+        upload = POLICY.replace(max_tries=1)(lambda body: bodies.append(b"".join(body)) or Script(inner_step)())
+        error = caught(POLICY.call, lambda: upload(stream()) and Script(TimeoutError)())
+        return bodies, error
+
+    def test_is_not_sent_empty_by_the_outer_retry(self, make, inner_step):
+        stream = make()
+        bodies, error = self.sent(lambda: stream, inner_step)
+        assert (bodies, failure_of(error).error is error, "used up a stream" in str(error)) == ([b"x"], True, True)
+
+    def test_is_sent_again_if_it_is_made_again(self, make, inner_step):
+        assert self.sent(make, inner_step)[0] == [b"x"] * 3
+
+
+def test_an_outer_call_that_rewinds_may_send_a_file_in_parts_up_to_its_end():
+    parts = []
+    send_part = POLICY(lambda file: parts.append(file.read(1)) or parts[-1])
+
+    def send_all(file):
+        while send_part(file):
+            pass
+        raise TimeoutError
+
+    caught(POLICY.call, send_all, io.BytesIO(b"ab"))
+    assert parts == [b"a", b"b", b""] * 3

@@ -303,3 +303,37 @@ def test_an_error_that_carries_a_status_is_judged_by_it(base, status, waits, fak
 
     caught(POLICY.replace(idempotent=False).call, Script(ApiError))
     assert fake_clock.sleeps == waits
+
+
+@pytest.mark.parametrize("policy", [POLICY, POLICY.replace(idempotent=False)])
+@pytest.mark.parametrize("error", [TryAgain, TimeoutError])
+def test_a_lost_write_shows_through_a_group(policy, error, sent):
+    def post_in_a_group(url):
+        try:
+            raise ExceptionGroup("", [caught(requests.post, url)])
+        except ExceptionGroup as group:
+            raise error from group
+
+    def fail_in_a_group(url):
+        try:
+            requests.post(url)
+        except requests.ConnectionError as lost:
+            raise ExceptionGroup("", [ConnectionRefusedError()]) from lost
+
+    assert (
+        sent("drop,200", post_in_a_group, policy=policy) == sent("drop,200", fail_in_a_group, policy=policy) == "POST"
+    )
+
+
+def test_a_redirect_is_remembered_while_the_body_is_read(sent):
+    assert sent("moved,truncate,200", lambda url: requests.post(url, stream=True).content) == "POST GET"
+
+
+def test_a_slack_webhooks_returned_504(sent):
+    from slack_sdk.webhook import WebhookClient
+
+    assert sent("504,200", lambda url: WebhookClient(url, retry_handlers=[]).send(text="hello")) == "POST"
+
+
+def test_urlretrieve_is_a_read(sent, tmp_path):
+    assert sent("truncate,200", urllib.request.urlretrieve, tmp_path / "download") == "GET GET"

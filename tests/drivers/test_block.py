@@ -92,3 +92,14 @@ def test_leaving_after_a_failed_attempt_is_logged(caplog):
 
     mistake(), gc.collect()
     assert "put break or return inside the with" in caplog.text
+
+
+def test_a_block_does_not_take_on_the_error_that_its_caller_is_handling(fake_clock):
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        for attempt in retry_policy():
+            with attempt:
+                if attempt.number == 1:
+                    Script(TimeoutError)()
+    assert attempt.number == 2

@@ -77,4 +77,6 @@ class AttemptState:
             await responses.release(response, mode)
 
 
-NO_ATTEMPT = AttemptState(0.0)  # stands in before the first attempt and after the last; never changed
+# These two stand in for an attempt, and are never changed.
+NO_ATTEMPT = AttemptState(0.0)  # before the first, and once a failed one has been let go of
+POSTPONED = AttemptState(0.0)  # one that has only returned a coroutine or a generator so far

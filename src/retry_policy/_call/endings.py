@@ -33,18 +33,22 @@ class Ending:
     then all that reaches them, so it carries the call's `standing` for them to hear.
     """
 
-    __slots__ = ("_around", "_place", "failure", "judged", "standing")
+    __slots__ = ("_around", "_place", "covers", "failure", "standing", "vouches")
 
     def __init__(
         self,
         failure: Failure | None,
         standing: Standing = CLEAR,
-        judged: Iterable[object] = (),
+        covers: Iterable[object] = (),
         around: Iterable[Scope] = (),
+        vouches: bool = False,
     ) -> None:
         self.failure = failure  # without error, result or call, which would make a cycle and keep the arguments alive
         self.standing = standing
-        self.judged: Collection[int] = [id(each) for each in judged]  # errors whose writes the standing covers
+        self.covers: Collection[int] = [id(each) for each in covers]  # the errors whose writes the call has judged
+        self.vouches = (
+            vouches  # it had a key or `idempotent`, and so knew more about those writes than their errors show
+        )
         self._around: list[Link] = [scope.link for scope in around]
         self._place = _here()
 

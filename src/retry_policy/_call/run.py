@@ -35,7 +35,7 @@ from .._callables.parameters import Args, Kwargs
 from .._callables.target import Target
 from .._classify import errors, responses
 from .._classify.verdict import LOST, NOT_APPLIED, Verdict
-from .._errors import RetryPolicyError, UnmatchedWrite
+from .._errors import RetryPolicyError, SpentStream, UnmatchedWrite
 from .._events import Applied, Attempt, Call, Failure
 from .._guards.base import Report
 from .._guards.permits import Admission, Gate, Permits
@@ -45,7 +45,7 @@ from .._runtime.ambient import ambient
 from .._runtime.waiting import Mode, complete
 from .._scope import Scope, active
 from . import endings, report, uploads, verify, waits
-from .attempt import NO_ATTEMPT, AttemptState
+from .attempt import NO_ATTEMPT, POSTPONED, AttemptState
 from .decide import UNMATCHED_WRITE, Answer, Decision, Facts, danger_in, decide, stop_for
 from .safety import Safety
 
@@ -129,6 +129,7 @@ class Run:
         """The first attempt was made without a `Run`, and has just ended."""
         self.phase, self.number, self.attempt = TRIED, 1, AttemptState(self._began)
         self.attempt.value = value
+        self._safety.begin(key_repeats=True, inner_key=None)
         if admission is not None:
             self._permits = Permits(self.plan.guards, self.call, self.scope.clock, self._gate, admission)
 
@@ -147,14 +148,14 @@ class Run:
 
     def proceed(self) -> bool:
         """`advance`, for sync drivers. Running a coroutine costs as much as a step that has nothing to wait for."""
-        if self.plan.succeeds_unseen and self.attempt.error is None and not ambient.on_attempt:
+        self._handling = sys.exception()
+        if self.plan.nothing_to_await and self.attempt.error is None and not ambient.on_attempt:
             if self.phase is NEW and len(self._safety.scopes) == 1:
                 self._prepare()
                 self.phase = READY
                 return True
             if self.phase is TRIED and type(self.attempt.value) in responses.plain_types:
-                self.phase, self._value = DONE, self.attempt.value
-                self._safety.end(succeeded=True)
+                self._end_in_success(self.attempt.value)
                 return False
         return complete(self.advance())
 
@@ -190,10 +191,11 @@ class Run:
         scope = self.scope
         self.phase = RUNNING
         self.number += 1
+        if self.attempt is POSTPONED:
+            self._safety.set_running(True)
+        else:
+            scope.next_attempt()
         self.attempt = attempt = AttemptState(scope.clock.monotonic())
-        scope.key_used = False
-        if scope.inner_keys is not None:
-            scope.inner_keys.next_attempt()
         if self._recorder is not None:
             self._recorder.sending()
         if self.mode.is_async and self.number > 1 and (loop := loops.current()):
@@ -228,8 +230,9 @@ class Run:
 
     def postpone(self, mode: Mode) -> None:
         """The function only returned a coroutine or a generator, so the attempt has yet to happen."""
-        self.phase, self.attempt = ADMITTING, NO_ATTEMPT
+        self.phase, self.attempt = ADMITTING, POSTPONED
         self.number -= 1
+        self._safety.set_running(False)  # its coroutine may never be started
         if self._recorder is not None:
             self._recorder.not_sent()
         if self._permits is not None:
@@ -261,10 +264,11 @@ class Run:
     async def _open(self) -> Phase:
         try:
             self._prepare()
-        except UnmatchedWrite as refusal:
+        except (SpentStream, UnmatchedWrite) as refusal:
             self._error = refusal.with_traceback(None)
         if self._error is not None:
-            return await self._give_up(UNMATCHED_WRITE, self._error)
+            decision = UNMATCHED_WRITE if isinstance(self._error, UnmatchedWrite) else stop_for("spent_argument")
+            return await self._give_up(decision, self._error)
         return await self._write_down() if self.plan.durable else ADMITTING
 
     def _prepare(self) -> None:
@@ -285,6 +289,8 @@ class Run:
             self._safety.begin(choice.repeats, choice.derived)
         if plan.rewind or target.is_request:
             self._uploads = uploads.before_first_attempt(target, scope.args, scope.kwargs)
+        if self._uploads is not None and around:
+            self._uploads.refuse_if_left_spent(around)
         if plan.guards:
             self._permits = Permits(plan.guards, self.call, scope.clock, self._gate)
 
@@ -318,7 +324,7 @@ class Run:
                 self._error = error.with_traceback(None)
             if isinstance(self._error, RetryPolicyError):  # outside the handler, so that it is no error's context
                 return await self._give_up(stop_for(self._error._reason), self._error)
-        if self.number == 0:
+        if self.number == 0:  # the rest is only for a retry
             return READY
         if self._recorder is not None and not await self._recorder.renew(self.mode, None):
             return await self._give_up(stop_for("lease_lost"))
@@ -442,10 +448,7 @@ class Run:
 
     async def _succeed(self, value: Any, duration: float | None = None) -> Phase:
         """`duration` is that of the attempt, unless the value comes from the ledger or from `verify`."""
-        self.phase, self._value = DONE, value
-        if len(self._safety.scopes) > 1 and responses.status_of(value) is not None:
-            self._safety.see_response(value)
-        self._safety.end(succeeded=True)
+        self._end_in_success(value)
         if self._recorder is not None:
             await self._recorder.succeed(self.mode, value)
         if duration is not None and self._permits is not None:
@@ -453,6 +456,14 @@ class Run:
         if duration is not None and (self.plan.on_attempt is not None or ambient.on_attempt):
             await report.tell(self.plan, "on_attempt", self._record(duration), self.mode)
         return DONE
+
+    def _end_in_success(self, value: Any) -> None:
+        self.phase, self._value = DONE, value
+        if len(self._safety.scopes) > 1:
+            if responses.status_of(value) is not None:
+                self._safety.see_response(value)
+            self._tell_of_streams(failed=False)
+        self._safety.end(succeeded=True)
 
     async def _give_up(self, decision: Decision, refusal: BaseException | None = None) -> Phase:
         """End with the last error or result, or else with the refusal, which keeps the last error as its cause."""
@@ -467,22 +478,23 @@ class Run:
         summary = plan.name or self.target.name, reason, self._attempts, hint, self.scope.key
         failure = Failure(*summary, self._error, attempt.value, self.call)
 
-        transient = reason not in _HOPELESS
+        may_pass = reason not in _HOPELESS
         if reason == "unsafe":
             self._safety.ends_as_unsafe()
-        if self._recorder is not None and (parked := await self._recorder.fail(self.mode, failure, transient)):
+        if self._recorder is not None and (parked := await self._recorder.fail(self.mode, failure, may_pass)):
             parked.__cause__, self._error = self._error, parked
+        self._tell_of_streams(failed=True)
         carriers = attempt.carriers(self._errors_behind(self._error))
-        word: Failure | None = Failure(*summary)
+        told: Failure | None = Failure(*summary)
         if reason == "final" and self.number <= 1:  # this policy did nothing, so an inner one has more to say
-            word = next((inner.failure for inner in endings.of_inner_calls(carriers[:1], self.scope)), None) or word
-        self._safety.leave_word(carriers, word, self._safety.end(parked=self._is_parked()))
+            told = next((inner.failure for inner in endings.of_inner_calls(carriers[:1], self.scope)), None) or told
+        self._safety.mark_ending(carriers, told, self._safety.end(parked=self._is_parked()))
         report.gave_up(failure, decision.why, self._error, self.number, self.scope.clock.monotonic() - self._began)
         if self.on_failure is not None:
             self.on_failure(failure)
         if plan.on_give_up is not None or ambient.on_give_up:
             await report.tell(plan, "on_give_up", failure, self.mode)
-        if transient and plan.fallback is not None and not self.replayed:
+        if may_pass and plan.fallback is not None and not self.replayed:
             self._value, self._error = await self.mode.resolve(plan.fallback(failure)), None
         if attempt.value is not None and (self._error is not None or self.replayed or self._value is not attempt.value):
             await attempt.release_response(self.mode)
@@ -504,12 +516,17 @@ class Run:
             self._safety.ends_as_unsafe()
         if self._recorder is not None:
             self._recorder.abandon(self.mode, error, self._safety.allows_a_replay(attempt.facts))
+        self._tell_of_streams(failed=True)
         standing = self._safety.end(parked=self._is_parked())
         if unsettled and len(self._safety.scopes) > 1:  # an outer timeout may be behind this, and will find this error
-            self._safety.leave_word(self._errors_behind(error), None, standing)
+            self._safety.mark_ending(self._errors_behind(error), None, standing)
         self.phase, self.attempt = DONE, NO_ATTEMPT
         self._value = self._error = self._handling = None
         self.scope.close()
+
+    def _tell_of_streams(self, failed: bool) -> None:
+        if self._uploads is not None and self.number:
+            self._uploads.tell_outer_calls(self._safety.scopes[1:], failed)
 
     def _errors_behind(self, error: BaseException | None) -> list[BaseException]:
         return [] if error is None else chains.with_leaves(chains.chain(error, self._handling), self._handling)

@@ -25,21 +25,23 @@ from .endings import Ending
 if TYPE_CHECKING:
     from .inner_keys import InnerKey
 
+_ALL_OUTER_CALLS = 1  # the place of the first of them, after the call's own scope
 _EXHAUSTED = ("max_tries", "max_time", "max_retry_after", "budget", "exhausted")
 
 
 class Safety:
     """What one call has learnt about the danger of a repeat, and has told the calls around it."""
 
-    __slots__ = ("_first_warned", "_inner_key", "_may_be_applied", "_needs_care", "scopes")
+    __slots__ = ("_counts_500s", "_first_warned", "_inner_key", "_may_be_applied", "_running", "scopes")
 
     def __init__(self, scopes: tuple[Scope, ...]) -> None:
         self.scopes = scopes  # its own, and then those around it, outwards
         self._first_warned: int | None = None  # from this scope outwards, none may repeat this call
         self._inner_key: InnerKey | None = None
+        self._running = True
         self._may_be_applied = False
         # A 500 is retried under idempotent=None, so it counts as applied only for a call that is known to need care.
-        self._needs_care = False
+        self._counts_500s = False
 
     def begin(self, key_repeats: bool, inner_key: "InnerKey | None") -> None:
         """Warn the outer calls, if the options or the request show already that this call is not safe to repeat."""
@@ -48,11 +50,17 @@ class Safety:
         if plan.idempotent:
             pass
         elif not key_repeats or (plan.idempotent is False and plan.ledger is None):
-            self._warn(1)
+            self._warn(_ALL_OUTER_CALLS)
         elif (write := scope.target.write(scope.args)) is not None:
-            self._warn(write_keys.calls_that_may_repeat(write, self.scopes, key_used=False))
+            self._warn(write_keys.first_that_must_not_repeat(write, self.scopes, key_used=False))
         self._inner_key = inner_key
-        self._needs_care = self._first_warned is not None or inner_key is not None
+        self._counts_500s = self._first_warned is not None or inner_key is not None
+
+    def set_running(self, running: bool) -> None:
+        """Take the warning back while the call's coroutine has yet to start, and give it again when that does."""
+        if self._first_warned is not None and running != self._running:
+            self._tell(self._first_warned, UNFINISHED, 1 if running else -1)
+        self._running = running
 
     def weigh(self, verdict: Verdict, carriers: Sequence[object]) -> Facts:
         """The facts about a failure: what it says itself, and what inner calls have said."""
@@ -73,7 +81,7 @@ class Safety:
             facts.verify = Answer.NOT_ASKED
         if verdict.effect is LOST:
             self._may_be_applied = True
-        elif self._needs_care:
+        elif self._counts_500s:
             # If the key was used and then a read was turned away, the key went out with an earlier request.
             read_failed = verdict.host is not None and not verdict.writes
             self._may_be_applied |= verdict.effect is FAILED or (read_failed and write_keys.used_a_key(self.scopes))
@@ -84,18 +92,23 @@ class Safety:
         scope = self.scopes[0]
         if scope.target.idempotent(scope.args, scope.plan.idempotent) is None:
             writes.add_to(seen := Verdict(), writes.answered_by(response), seen)
-            self._learn_of(seen.writes, endings.of_inner_calls([response], scope))
-        endings.leave_on(response, Ending(None, CLEAR, [response], self.scopes[1:]))
+            self._learn_of(seen.writes, endings.of_inner_calls([response], scope), _ALL_OUTER_CALLS)
+        self.mark_ending([response], None, CLEAR)
 
-    def _learn_of(self, seen: Sequence[Write], inner_endings: list[Ending]) -> KeyProblem | None:
+    def _learn_of(self, seen: Sequence[Write], inner_endings: list[Ending], start: int = 0) -> KeyProblem | None:
         """Warn the outer calls that must not repeat these writes. Returns why this call must not, if so."""
         problem: KeyProblem | None = None
+        scope, key_used = self.scopes[0], write_keys.used_a_key(self.scopes)
+        # An inner call has had its say on the writes that it saw. Without a link to this call it could not know what
+        # this one was given, so then only its own options or key count.
+        heeded = [ending for ending in inner_endings if ending.vouches or ending.was_inside(scope)]
+        settled = {source for ending in heeded for source in ending.covers}
         for write in seen:
-            if any(write.source in ending.judged for ending in inner_endings):
-                continue  # the inner call knew more about it, and has had its say
-            allowed = write_keys.calls_that_may_repeat(write, self.scopes, write_keys.used_a_key(self.scopes))
-            self._warn(allowed)
-            if allowed == 0 and write.effect is LOST:
+            if write.source in settled:
+                continue
+            first = write_keys.first_that_must_not_repeat(write, self.scopes, key_used, start)
+            self._warn(first)
+            if first == 0 and write.effect is LOST:
                 problem = "new_key_each_time" if write.key else "no_key"
         return problem
 
@@ -120,7 +133,7 @@ class Safety:
         return self.inner_danger() is None and not (facts and facts.key_problem)
 
     def ends_as_unsafe(self) -> None:
-        self._warn(1)
+        self._warn(_ALL_OUTER_CALLS)
         self._may_be_applied = True
 
     def end(self, succeeded: bool = False, parked: bool = False) -> Standing:
@@ -139,19 +152,21 @@ class Safety:
             inner_key.ended(standing)
         if first is not None:
             self._tell(first, standing)
-            self._tell(first, UNFINISHED, -1)
+            self._tell(first, UNFINISHED, -1 if self._running else 0)
         inner = scope.worst_heard()
         return max(CLEAR if first is None else standing, inner if scope.passes_on(inner) else CLEAR)
 
-    def leave_word(self, carriers: Sequence[object], failure: Failure | None, standing: Standing) -> None:
+    def mark_ending(self, carriers: Sequence[object], failure: Failure | None, standing: Standing) -> None:
         """On the error or response that the call ends with, which is the first of the carriers."""
         if carriers:
-            endings.leave_on(carriers[0], Ending(failure, standing, carriers, self.scopes[1:]))
+            scope = self.scopes[0]
+            vouches = scope.plan.idempotent is not None or scope.key is not None
+            endings.leave_on(carriers[0], Ending(failure, standing, carriers, self.scopes[1:], vouches))
 
     def _warn(self, first: int) -> None:
         """This call is under way, and from `scopes[first]` outwards the calls around it must not repeat it."""
-        earlier, first = self._first_warned, max(first, 1)
-        if first != write_keys.EVERY_CALL and (earlier is None or first < earlier):
+        earlier, first = self._first_warned, max(first, _ALL_OUTER_CALLS)
+        if first != write_keys.NONE and (earlier is None or first < earlier):
             self._first_warned = first
             self._tell(first, UNFINISHED)
             if earlier is not None:

@@ -1,12 +1,28 @@
 """The streams among one call's arguments, from attempt to attempt."""
 
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .._callables import bookmarks, streams
 from .._callables.bookmarks import Bookmark
 from .._callables.parameters import Args, Kwargs
 from .._callables.target import Target
+from .._errors import SpentStream
 from .._runtime import interrupts
+from .._scope import Scope
+
+
+class SpentStreams:
+    """Where inner calls have left the streams that they used up, which their outer call may not know of."""
+
+    def __init__(self) -> None:
+        self.current: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.earlier: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def next_attempt(self) -> None:
+        self.earlier.update(self.current)
+        self.current.clear()
 
 
 class Uploads:
@@ -25,6 +41,34 @@ class Uploads:
     def rewind(self) -> bool:
         """Put everything back, once the retry is certain. False if that fails."""
         return self._all("rewind")
+
+    def tell_outer_calls(self, around: Sequence[Scope], failed: bool) -> None:
+        """A call that succeeded has used up only what it read to the end: it may have sent one part of many."""
+        for bookmark in self._bookmarks.values() if around else ():
+            source = bookmark.source
+            try:
+                if source is not None and bookmark.has_moved() and (failed or bookmarks.is_used_up(source)):
+                    for scope in around:
+                        scope.spent_streams = scope.spent_streams or SpentStreams()
+                        scope.spent_streams.current[source] = bookmarks.place_of(source)
+            except Exception as error:  # closed, for instance, which a repeat will find out for itself
+                interrupts.do_not_swallow(error)
+
+    def refuse_if_left_spent(self, around: Sequence[Scope]) -> None:
+        """An outer call that repeats this one must have put its streams back, or made new ones."""
+        sources = [bookmark.source for bookmark in self._bookmarks.values() if isinstance(bookmark.source, Hashable)]
+        for scope in around:
+            if scope.spent_streams is None or not scope.plan.rewind:
+                continue
+            earlier = scope.spent_streams.earlier
+            for source in sources:
+                # Only its first use in the retry tells: later ones may rightly find it at its end again.
+                if source in earlier and earlier.pop(source) == bookmarks.place_of(source):
+                    earlier[source] = bookmarks.place_of(source)
+                    raise SpentStream(
+                        "this call was not made: an outer policy's last attempt has used up a stream among its "
+                        "arguments. Open the stream inside the outer function, or pass it to that function"
+                    )
 
     def _all(self, method: str) -> bool:
         try:

@@ -13,22 +13,22 @@ from .._classify.verdict import Write
 from .._runtime.names import without_partials
 from .._scope import Scope
 
-EVERY_CALL = sys.maxsize
+NONE = sys.maxsize  # the place of no call at all
 
 _RANDOM_UUID = r"(?<![0-9a-f])[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}(?![0-9a-f])"
 _LONGEST_KEY = 512  # longer text is not searched for a key
 
 
-def calls_that_may_repeat(write: Write, scopes: Sequence[Scope], key_used: bool) -> int:
-    """How many of these calls, from the innermost outwards, would send this write again with the same key."""
+def first_that_must_not_repeat(write: Write, scopes: Sequence[Scope], key_used: bool, start: int = 0) -> int:
+    """The place of the first of these calls, from `start` outwards, whose repeat would not key this write alike."""
     if write.renews_key:
         return 0
     # A call's key is for that call to answer for. A request's key may be just the header that is in question.
     own_keys = {uuid for scope in scopes if not scope.target.is_request for uuid in _random_uuids(scope.key)}
     if random := set(_random_uuids(write.key)) - own_keys:
         # A random key lasts only for the calls that were given it. Any other made it, and would make a new one.
-        return next((index for index, scope in enumerate(scopes) if not random <= _given_uuids(scope)), EVERY_CALL)
-    return EVERY_CALL if write.key or key_used else 0
+        return next((place for place in range(start, len(scopes)) if not random <= _given_uuids(scopes[place])), NONE)
+    return NONE if write.key or key_used else 0
 
 
 def used_a_key(scopes: Sequence[Scope]) -> bool:
@@ -58,7 +58,7 @@ def _given_uuids(scope: Scope) -> set[str]:
 
 
 def _given_values(scope: Scope) -> Iterator[Any]:
-    """The arguments, what their containers hold, and their attributes, such as `order.key`."""
+    """The arguments, what their containers hold, and their attributes, such as `order.key` or `order.payment.key`."""
     target = scope.target
     if "uuid4" in (probe.get(inspect.unwrap(without_partials(target.fn)), "__code__", "co_names") or ()):
         # It makes UUIDs, and may have put one into a dict or an object that it was given.
@@ -66,4 +66,6 @@ def _given_values(scope: Scope) -> Iterator[Any]:
         return
     for value in target.values(scope.args, scope.kwargs):
         yield value
-        yield from streams.attributes(value)
+        for attribute in streams.attributes(value):
+            yield attribute
+            yield from streams.attributes(attribute)

@@ -1,6 +1,6 @@
 """Where a stream stood before an attempt, and whether the next attempt can have it the same way.
 
-Nothing here truncates a file, or moves one that has been written to: other calls may be writing to it too.
+Nothing here truncates a file, or moves one that is seen to have been written to: other calls may be writing to it too.
 """
 
 import inspect
@@ -18,8 +18,15 @@ from . import streams
 class Bookmark:
     """For a stream that can't be put back, but can tell whether it is still as it was."""
 
-    def __init__(self, untouched: Callable[[], bool]) -> None:
+    source: Any = None  # the file or generator that is read from, if there is one
+
+    def __init__(self, untouched: Callable[[], bool], source: Any = None) -> None:
         self._untouched = untouched
+        self.source = source
+
+    def has_moved(self) -> bool:
+        """Whether something has been read from the source."""
+        return not self.usable()
 
     def usable(self) -> bool:
         """Whether a retry is possible, asked when an attempt has failed. It changes nothing."""
@@ -38,14 +45,21 @@ class _Upload(Bookmark):
     """A seekable file with something to read."""
 
     def __init__(self, file: Any, writable: bool) -> None:
-        self._file = file
+        self.source = self._file = file
         self._position = file.tell()
         self._version = _version(file) if writable else None
+
+    def has_moved(self) -> bool:
+        return bool(self._file.tell() != self._position)
 
     def usable(self) -> bool:
         if getattr(self._file, "closed", False) is True:
             return False
-        return self._version is None or self._version == _version(self._file)
+        if self._version is None:
+            return True
+        (size, stamp), (old_size, old_stamp) = _version(self._file), self._version
+        moved_to_disk = type(stamp) is not type(old_stamp)  # clients do that to a spooled file, to learn its size
+        return size == old_size and (moved_to_disk or stamp == old_stamp)
 
     def rewind(self) -> bool:
         if usable := self.usable():
@@ -57,11 +71,17 @@ class _Output(Bookmark):
     """A writable file with nothing to read from where it stands. What others write during the wait is no obstacle."""
 
     def __init__(self, file: Any) -> None:
-        self._file = file
+        self.source = self._file = file  # a buffer that has been read to its end is taken for an output too
         self._position = file.tell()
 
+    def has_moved(self) -> bool:
+        return False
+
     def usable(self) -> bool:
-        return self._file.tell() == self._position or self._was_read_back()
+        file = self._file
+        if not file.readable():
+            return bool(file.tell() == self._position)
+        return bool(file.tell() <= self._position and _size(file) <= self._position)
 
     def _was_read_back(self) -> bool:
         """A function may go to the start of a buffer that it was given, and upload it."""
@@ -87,9 +107,9 @@ def mark(stream: Any, late: bool) -> Bookmark:
 
 def _mark_iterator(iterator: Any, late: bool) -> Bookmark:
     if inspect.isgenerator(iterator):
-        return Bookmark(lambda: inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED)
+        return Bookmark(lambda: inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED, iterator)
     if inspect.isasyncgen(iterator):
-        return Bookmark(lambda: _unstarted(iterator))
+        return Bookmark(lambda: _unstarted(iterator), iterator)
     left = operator.length_hint(iterator, -1)
     if left < 0 and type(iterator) is itertools.repeat:  # endless
         return LEFT_ALONE
@@ -119,13 +139,23 @@ def _mark_file(file: Any, late: bool) -> Bookmark:
 
 
 def is_used_up(stream: Any) -> bool:
-    """Whether this is a readable file that stands at the end of its contents."""
+    """Whether this is a generator that has finished, or a readable file that stands at the end of its contents."""
     try:
-        file = streams.unwrapped(stream)
-        is_file = isinstance(file, io.IOBase) and file.readable() and file.seekable()
-        return is_file and _at_end(file) and _size(file) > 0
+        if inspect.isgenerator(stream):
+            return inspect.getgeneratorstate(stream) == inspect.GEN_CLOSED
+        file: Any = streams.unwrapped(stream)
+        if not (isinstance(file, io.IOBase) and file.readable() and file.seekable()):
+            return False
+        if hasattr(file, "peek") and not file.writable():  # it may be compressed, or part of an archive
+            return not file.peek(1) and file.tell() > 0
+        return _at_end(file) and _size(file) > 0
     except Exception:
         return False
+
+
+def place_of(source: Any) -> int:
+    """Where a bookmark's source stands. A generator has no place to go back to, so it always stands at the same one."""
+    return int(source.tell()) if hasattr(source, "tell") else 0
 
 
 def _at_end(file: Any) -> bool:
@@ -153,7 +183,7 @@ def _version(file: Any) -> tuple[int, object]:
         return len(contents), contents
     try:
         status = os.fstat(file.fileno())
-    except OSError:
+    except (OSError, AttributeError):
         position = file.tell()
         size = file.seek(0, io.SEEK_END)
         file.seek(position)

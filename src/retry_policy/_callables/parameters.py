@@ -13,7 +13,7 @@ Kwargs = dict[str, Any]
 KEY_PARAMETER = "idempotency_key"
 
 
-def _anything(*args: Any, **kwargs: Any) -> None: ...
+def takes_anything(*args: Any, **kwargs: Any) -> None: ...
 
 
 class Parameters:
@@ -23,7 +23,7 @@ class Parameters:
         try:
             self.signature = inspect.signature(fn)
         except (TypeError, ValueError):  # some built-ins have none
-            self.signature = inspect.signature(_anything)
+            self.signature = inspect.signature(takes_anything)
         every = self.signature.parameters.values()
         self.positional = tuple(p.name for p in every if p.kind <= Parameter.POSITIONAL_OR_KEYWORD)
         self.named = frozenset(p.name for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))

@@ -57,8 +57,9 @@ def _is_stream_type(kind: Any) -> bool:
         return False
     if issubclass(kind, io.IOBase) or _file_attribute(kind):
         return True
-    if issubclass(kind, Iterator | AsyncIterator) and kind.__module__ in ITERATOR_MODULES:
-        return True
+    if issubclass(kind, Iterator | AsyncIterator):
+        # A database cursor is mostly passed in to run a query, and a mock claims to be everything.
+        return not (hasattr(kind, "execute") or kind.__module__ == "unittest.mock")
     if not hasattr(kind, "read"):
         return False
     if hasattr(kind, "seek"):

@@ -49,9 +49,28 @@ def read(error: BaseException, chain: list[BaseException], boundary: BaseExcepti
         else:
             _walk(error, boundary, clock, verdict)
             _read_writes(chain, boundary, clock, verdict, only_lost=False)
+        for link in chain[1:]:
+            if isinstance(link, BaseExceptionGroup):
+                _read_earlier_group(link, boundary, clock, verdict, asked_for=isinstance(error, TryAgain))
     except Exception as problem:  # a hostile attribute: go by what was learnt up to it
         interrupts.do_not_swallow(problem)
     return verdict
+
+
+def _read_earlier_group(
+    group: BaseException, boundary: BaseException | None, clock: Clock, verdict: Verdict, asked_for: bool
+) -> None:
+    """The errors in a group that led to the failure count as they would have alone."""
+    for leaf in chains.leaves(group):
+        chain = [link for link in chains.chain(leaf, boundary) if not isinstance(link, BaseExceptionGroup)]
+        _walk(leaf, boundary, clock, own := Verdict())
+        if asked_for and (own.transient or own.status):
+            verdict.effect = max(verdict.effect, own.effect)
+        add_lost_writes(chain, boundary, clock, verdict)
+
+
+def add_lost_writes(chain: list[BaseException], boundary: BaseException | None, clock: Clock, verdict: Verdict) -> None:
+    _read_writes(chain, boundary, clock, verdict, only_lost=True)
 
 
 def _read_writes(

@@ -138,7 +138,9 @@ class Classifier:
     def error(self, chain: list[BaseException], boundary: BaseException | None, clock: Clock) -> Verdict:
         error = chain[0]
         if isinstance(error, BaseExceptionGroup) and (leaves := chains.leaves(error)) != [error]:
-            return self._group(error, leaves, boundary, clock)
+            verdict = self._group(error, leaves, boundary, clock)
+            errors.add_lost_writes(chain[1:], boundary, clock, verdict)  # what was being handled when it was raised
+            return verdict
         verdict = errors.read(error, chain, boundary, clock)
         verdict.retry = not self._barred(chain, verdict) and self.retry_on.match(error, verdict)
         return verdict

@@ -100,7 +100,11 @@ _ERRORS: dict[str, dict[ErrorKind, str]] = {
     "litestar": {ANSWER: "HTTPException"},
     "sanic": {ANSWER: "SanicException"},
     "rest_framework": {ANSWER: "APIException"},
-    "retry_policy": {REJECTED: "CircuitOpenError LimitError", UNSENT: "UnmatchedWrite", FINAL: "RetryPolicyError"},
+    "retry_policy": {
+        REJECTED: "CircuitOpenError LimitError SpentStream",
+        UNSENT: "UnmatchedWrite",
+        FINAL: "RetryPolicyError",
+    },
 }
 ERRORS = {
     (package, name): kind for package, rows in _ERRORS.items() for kind, names in rows.items() for name in names.split()

@@ -31,6 +31,7 @@ class Request:
         self.renews_key = False
         self.host: str | None = None
         self.redirected = False
+        self.answered = False  # by a redirect that may say "done, look over there", unlike a 307 or 308
         self.was_sent_by_a_client = False  # rather than made up, as the errors in a unit test are
 
     def see(self, method: Any, headers: Any = None, url: Any = None) -> None:
@@ -54,6 +55,7 @@ class Request:
         for hop in history if type(history) in (list, tuple) else ():
             if probe.get(hop, "redirect_location") or probe.get(hop, "headers") is not None:
                 self.redirected = True
+                self.answered |= (probe.get(hop, "status_code") or probe.get(hop, "status")) in (301, 302, 303)
                 self.see("POST" if probe.get(hop, "status") == 303 else probe.get(hop, "method"))  # as in `see_frame`
                 self.see_request(probe.first(hop, tables.REQUEST_PATHS))
         if probe.get(response, "redirect_count"):  # curl does not say how the method fared
@@ -64,9 +66,10 @@ class Request:
         names = dict(frame.f_locals)
         owner = names.get("self")
         self.see(names.get("method"), names.get("headers"), names.get("url"))
-        self.see(probe.first(owner, _METHOD_PATHS))
-        for request in (names.get("request"), names.get("req"), probe.first(owner, tables.REQUEST_PATHS)):
-            self.see_request(request)
+        self.see_response(owner)
+        self.see(probe.first(names, _METHOD_PATHS))
+        self.see_request(names.get("request"))
+        self.see_request(names.get("req"))
         if type(history := names.get("history")) is list and history:
             self.redirected = True
             self.see_request(probe.first(history[0], tables.REQUEST_PATHS))
@@ -89,7 +92,8 @@ class Request:
         if not self.redirected:
             return failure.effect
         became_a_read = len(self.methods) > 1
-        return LOST if became_a_read or failure.status is None else max(failure.effect, FAILED)
+        passed_on = failure.status is not None and not (self.answered or became_a_read)
+        return max(failure.effect, FAILED) if passed_on else LOST
 
 
 def key_in(headers: Any) -> str | None:
@@ -109,11 +113,14 @@ def add_to(verdict: Verdict, request: Request | None, failure: Verdict) -> None:
 
 
 def answered_by(response: Any) -> Request | None:
-    """The request behind a returned response, unless an SDK made it."""
-    if _client_of(response) in tables.SDKS:
+    """The request behind a returned response, unless it is from an SDK that makes no writes."""
+    request, client = Request(response), _client_of(response)
+    if client == "slack_sdk":
+        request.see(probe.get(response, "http_verb") or "POST")  # a webhook's has no verb
+    elif client in tables.SDKS:
         return None
-    request = Request(response)
-    request.see_response(response)
+    else:
+        request.see_response(response)
     return request
 
 

@@ -126,7 +126,8 @@ class Setup:
         self._mode = binding.mode
         self._target = binding.target
         self._unpack = binding.unpack
-        # Returns the time, or with a gate its admission. None means that a `Run` is needed.
+        # Begins the first attempt, and returns the time. With a gate it returns the admission, which starts with the
+        # time. None means that a `Run` is needed.
         self.start: Callable[[], Any] = self.clock.monotonic
         if binding.needs_a_run() or (plan.guards and self.gate is None):
             self.start = _never

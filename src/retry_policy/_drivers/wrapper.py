@@ -13,17 +13,18 @@ from collections.abc import Callable, Sequence
 from types import CodeType, CoroutineType, FunctionType
 from typing import Any, NamedTuple
 
-from .._callables.parameters import KEY_PARAMETER, Args, Kwargs
+from .._callables.parameters import KEY_PARAMETER, Args, Kwargs, takes_anything
 from .._callables.streams import CONTAINERS, FILES, any_stream, has_stream, non_stream_types
 from .._callables.target import Kind, Target
 from .._classify.responses import finished_types
 from .._classify.tables import BODY_STATUSES
+from .._runtime.names import without_partials
 from .._scope import active
 from .binding import Binding, Unpack
 from .functions import carry_on, dispatch, drive_async, next_step
 
 _TEMPLATE = """\
-def make(binding, fn, helper):
+def make(binding, fn, target):
     {async_}def wrapper({parameters}):
         setup = binding.setup
         if setup is None:
@@ -80,9 +81,30 @@ while await run.advance(sleep=False):
                 raise
         return run.outcome()""",
 }
-_OMITTED = object()  # every default. A record must know which arguments were passed, so the real ones can't be used
+
+
+class _Omitted:
+    """Stands for every default. A record must know which arguments were passed, so the real ones can't be used."""
+
+    def __repr__(self) -> str:
+        return "<default>"
+
+
+_OMITTED = _Omitted()
 _NO_KEYWORDS: Kwargs = {}  # shared, as a call's arguments are never changed in place
 _serial = itertools.count(1)
+
+
+def _has_uploads(fn: Any, args: Args, kwargs: Kwargs) -> bool:
+    if type(fn) not in non_stream_types and has_stream(fn):
+        return True
+    for value in args:
+        if type(value) in CONTAINERS and Target(without_partials(fn)).declares(FILES):
+            return True
+        if type(value) not in non_stream_types and has_stream(value):
+            return True
+    return bool(kwargs) and any_stream((), kwargs)
+
 
 _GLOBALS = {
     "__name__": __name__,
@@ -95,6 +117,7 @@ _GLOBALS = {
     "finished_types": finished_types,
     "get_link": active.get,
     "has_stream": has_stream,
+    "has_uploads": _has_uploads,
     "isawaitable": inspect.isawaitable,
     "non_stream_types": non_stream_types,
     "next_step": next_step,
@@ -123,9 +146,9 @@ def _compiled(shape: _Shape, is_async: bool) -> Callable[..., FunctionType]:
     return made["make"]  # type: ignore[no-any-return]
 
 
-def _make(binding: Binding, shape: _Shape, unpack: Unpack, fn: Any = None, helper: Any = None) -> FunctionType:
+def _make(binding: Binding, shape: _Shape, unpack: Unpack, fn: Any = None, target: Any = None) -> FunctionType:
     binding.unpack = unpack
-    return _compiled(shape, binding.mode.is_async)(binding, fn, helper)
+    return _compiled(shape, binding.mode.is_async)(binding, fn, target)
 
 
 def _awaited(call: str, binding: Binding) -> str:
@@ -190,15 +213,12 @@ class _Signature:
         return target, args, kwargs
 
 
-def _takes_anything(*args: Any, **kwargs: Any) -> None: ...
-
-
 def for_function(binding: Binding) -> Callable[..., Any]:
     fn = binding.target.fn
-    signature = _Signature(fn if type(fn) is FunctionType else _takes_anything)
+    signature = _Signature(fn if type(fn) is FunctionType else takes_anything)
     # The policy may fill in the key, so a call that leaves it out must get as far as the wrapper.
     if any(name == KEY_PARAMETER or keyword.iskeyword(name) or not name.isidentifier() for name in signature.names):
-        signature = _Signature(_takes_anything)
+        signature = _Signature(takes_anything)
     shape = signature.shape()
     shape = shape._replace(call=_awaited(shape.call, binding))
     wrapper = _make(binding, shape, functools.partial(signature.unpack, binding.target), fn)
@@ -221,28 +241,17 @@ def for_call(binding: Binding) -> Callable[[Any, Args, Kwargs], Any]:
             raise TypeError("the first argument must be the function to call")
         return Target(fn, kind), args, kwargs
 
-    values = "work, args, kwargs"
-    shape = _Shape(values, values, _awaited("work(*args, **kwargs)", binding), f"helper({values})")
-    return _make(binding, shape, unpack, helper=_has_uploads)
-
-
-def _has_uploads(fn: Any, args: Args, kwargs: Kwargs) -> bool:
-    if type(fn) not in non_stream_types and has_stream(fn):
-        return True
-    for value in args:
-        if type(value) in CONTAINERS and type(fn) is FunctionType and FILES in fn.__code__.co_varnames:
-            return True
-        if type(value) not in non_stream_types and has_stream(value):
-            return True
-    return bool(kwargs) and any_stream((), kwargs)
+    values = "fn, args, kwargs"
+    shape = _Shape(values, values, _awaited("fn(*args, **kwargs)", binding), f"has_uploads({values})")
+    return _make(binding, shape, unpack)
 
 
 def for_requests(binding: Binding, parameters: str, status: str) -> Callable[..., Any]:
     """For a transport. `status` is the attribute of its responses, and its target is a `Requests`."""
     target: Any = binding.target
     wait = "await " if binding.mode.is_async else ""
-    call = f"{wait}helper.peek(value) if (value := {wait}fn({parameters})).{status} in BODY_STATUSES else value"
+    call = f"{wait}target.peek(value) if (value := {wait}fn({parameters})).{status} in BODY_STATUSES else value"
     # A write inside another call may get a key from it, and has to tell it what happened.
-    needs_a_run = "not helper.is_simple(request) or (get_link() is not None and helper.write([request]))"
+    needs_a_run = "not target.is_simple(request) or (get_link() is not None and target.write([request]))"
     shape = _Shape(parameters, parameters, call, needs_a_run)
     return _make(binding, shape, lambda values: (target, tuple(values), _NO_KEYWORDS), target.send, target)

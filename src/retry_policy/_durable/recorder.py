@@ -47,8 +47,8 @@ class Recorder:
     def not_sent(self) -> None:
         self.doubt, self.sent = self.earlier_doubt, False
 
-    def tried(self, applied: bool) -> None:
-        self.doubt = self.earlier_doubt or applied
+    def tried(self, may_be_applied: bool) -> None:
+        self.doubt = self.earlier_doubt or may_be_applied
 
     async def open(
         self, mode: Mode, target: Target, args: Args, kwargs: Kwargs, deadline: float, verifies: bool

@@ -48,6 +48,7 @@ class Permit:
     async def admit(self, terms: Terms) -> bool:
         """Let the attempt start, or raise a `RetryPolicyError`. Returns whether there was a wait.
 
+        The error's `_reason` is what the call ends with, as in `CircuitOpenError`.
         After any wait every permit is asked once more, and must then not take a second time what it already has.
         """
         return False

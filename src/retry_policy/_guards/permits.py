@@ -15,12 +15,12 @@ Admission = list[Any]  # the time, and then each guard's ticket
 class Gate:
     """The shortcuts of all the guards, for a first attempt that none of them makes wait."""
 
-    __slots__ = ("_admits", "_hearers", "_monotonic")
+    __slots__ = ("_admits", "_monotonic", "_on_success")
 
     def __init__(self, shortcuts: Sequence[Shortcut], clock: Clock) -> None:
         self._monotonic = clock.monotonic
         self._admits = [each.admit for each in shortcuts]
-        self._hearers = [(each.succeeded, place) for place, each in enumerate(shortcuts, 1) if each.succeeded]
+        self._on_success = [(each.succeeded, place) for place, each in enumerate(shortcuts, 1) if each.succeeded]
 
     def enter(self) -> Admission | None:
         admission = [now := self._monotonic()]
@@ -31,7 +31,7 @@ class Gate:
         return admission
 
     def succeeded(self, admission: Admission) -> None:
-        for succeeded, place in self._hearers:
+        for succeeded, place in self._on_success:
             succeeded(admission[0], admission[place])
 
 

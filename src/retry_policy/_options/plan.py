@@ -135,7 +135,7 @@ class Plan:
             guard.use_clock(self.clock)
         self.durable = self.pending is not None or self.ledger is not None
         # Whether a call has nothing to wait for at its start, and nobody to ask or tell when it returns.
-        self.succeeds_unseen = not (self.guards or self.durable or self.on_attempt or self.retry_if_result)
+        self.nothing_to_await = not (self.guards or self.durable or self.on_attempt or self.retry_if_result)
         self.async_options = [option for option in _MAY_BE_ASYNC if _validate.is_async(values[option])]
         self._refusals: dict[Kind, str] = {}
 

@@ -15,14 +15,17 @@ from ._http import Requests, cover, worth_reading
 class _BodyBookmark(Bookmark):
     """httpx reads a body through a stream of its own, which remembers that it has been consumed."""
 
-    def __init__(self, stream: Any, source: Bookmark) -> None:
-        self._stream, self._source = stream, source
+    def __init__(self, stream: Any, inner: Bookmark) -> None:
+        self._stream, self._inner, self.source = stream, inner, inner.source
+
+    def has_moved(self) -> bool:
+        return self._inner.has_moved()
 
     def usable(self) -> bool:
-        return not self._stream._is_stream_consumed or self._source.usable()
+        return not self._stream._is_stream_consumed or self._inner.usable()
 
     def rewind(self) -> bool:
-        if self._stream._is_stream_consumed and self._source.rewind():
+        if self._stream._is_stream_consumed and self._inner.rewind():
             self._stream._is_stream_consumed = False
         return not self._stream._is_stream_consumed
 
