@@ -11,6 +11,7 @@ import pytest
 import requests
 
 from retry_policy import (
+    PendingQueue,
     RetryPolicyError,
     TryAgain,
     current_key,
@@ -20,6 +21,7 @@ from retry_policy import (
     random_key,
     retry_policy,
 )
+from retry_policy.stores import MemoryStore
 from tests.support.script import Script, caught
 
 PLAIN = retry_policy(max_tries=3, backoff=fixed(0))
@@ -229,3 +231,16 @@ def test_a_plain_function_and_the_coroutine_that_it_returns_are_one_attempt():
 
     asyncio.run(KEYED.call(lambda: shop.charge("a") or rest()))
     assert shop.keys("a") == 2
+
+
+def test_verify_cannot_rule_out_a_parked_call_whose_key_a_repeat_would_change():
+    parking = INNER.replace(pending=PendingQueue(MemoryStore()), fallback=id)
+
+    @parking
+    def charge():
+        raise ConnectionRefusedError
+
+    error = caught(
+        PLAIN.replace(verify=lambda call: None).call, INNER.call, lambda: charge() and Script(TimeoutError)()
+    )
+    assert (failure_of(error).reason, len(parking.pending)) == ("unsafe", 1)

@@ -19,7 +19,7 @@ from .._classify import probe, tables
 from .._errors import UnmatchedWrite
 from .._runtime.ambient import after_fork
 from .._runtime.names import without_partials
-from .._scope import CLEAR, IN_DOUBT, Scope, Standing
+from .._scope import APPLIED, CLEAR, IN_DOUBT, UNFINISHED, Scope, Standing
 from .._storage import codec
 
 _MOST_COMPARED = 256  # earlier calls that look alike. Past these a call counts as unmatched, which is always safe
@@ -29,7 +29,7 @@ _lock = threading.RLock()
 class InnerKey:
     """One derived key, what tells a repeat of its call, and what has become of that call."""
 
-    __slots__ = ("applied", "bucket", "destination", "fingerprint", "in_doubt", "key", "opaque", "running")
+    __slots__ = ("applied", "bucket", "destination", "fingerprint", "in_doubt", "key", "opaque", "unfinished")
 
     def __init__(self, destination: tuple[str, str], fingerprint: str, opaque: list[Any]) -> None:
         self.destination = destination  # the outer key, and the function or URL
@@ -37,18 +37,18 @@ class InnerKey:
         self.opaque = opaque
         self.bucket = fingerprint, hash(tuple(map(_rough_hash, opaque)))
         self.key = ""
-        self.running = 0
+        self.unfinished = 0  # calls with this key that are running or parked
         self.applied = self.in_doubt = False
 
     @property
     def may_be_applied(self) -> bool:
-        return self.applied or self.in_doubt or self.running > 0
+        return self.applied or self.in_doubt or self.unfinished > 0
 
     def ended(self, standing: Standing) -> None:
         with _lock:
-            self.running -= 1
+            self.unfinished -= standing is not UNFINISHED
             self.in_doubt |= standing is IN_DOUBT
-            self.applied |= standing not in (CLEAR, IN_DOUBT)
+            self.applied |= standing is APPLIED
 
 
 class InnerKeys:
@@ -83,9 +83,13 @@ class InnerKeys:
             self.unrepeated.get(entry.destination, set()).discard(entry)
             return True
 
-    def any_applied(self) -> bool:
+    def standing(self) -> Standing:
+        """Whether any call with one of these keys may yet be applied, or may have been."""
         with _lock:
-            return any(entry.may_be_applied for entry in self.current.values()) or any(self.unrepeated.values())
+            entries = list(itertools.chain(self.current.values(), *self.unrepeated.values()))
+        if any(entry.unfinished for entry in entries):
+            return UNFINISHED
+        return IN_DOUBT if any(entry.may_be_applied for entry in entries) else CLEAR
 
     def settle_doubts(self, applied: bool) -> None:
         with _lock:
@@ -114,7 +118,7 @@ def derive(scope: Scope, around: Sequence[Scope]) -> InnerKey:
     entry = _repeated(new, logs)
     with _lock:
         entry = entry or _unmatched(new, logs, holder.inner_keys)
-        entry.running += 1
+        entry.unfinished += 1
         holder.inner_keys.used.add(entry.key)
         for log in logs:
             log.current[entry.key] = entry

@@ -141,11 +141,13 @@ class Safety:
         scope, standing = self.scopes[0], CLEAR
         if self._first_warned is None and self._inner_key is None and scope.heard is None:
             return CLEAR
-        if succeeded:
-            standing = APPLIED
-        elif parked:
+        # Keys derived from this call's key would change with it.
+        derived = CLEAR if scope.key is None or scope.inner_keys is None else scope.inner_keys.standing()
+        if parked or derived is UNFINISHED:
             standing = UNFINISHED
-        elif self._may_be_applied or (scope.key is not None and scope.inner_keys and scope.inner_keys.any_applied()):
+        elif succeeded:
+            standing = APPLIED
+        elif self._may_be_applied or derived is IN_DOUBT:
             standing = IN_DOUBT
         first, inner_key, self._first_warned, self._inner_key = self._first_warned, self._inner_key, None, None
         if inner_key is not None:
