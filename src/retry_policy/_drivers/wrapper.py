@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from .._callables.parameters import KEY_PARAMETER, Args, Kwargs, takes_anything
 from .._callables.streams import CONTAINERS, FILES, any_stream, has_stream, non_stream_types
 from .._callables.target import Kind, Target
-from .._classify.responses import finished_types
+from .._classify.responses import MAX_CACHED_TYPES, finished_types
 from .._classify.tables import BODY_STATUSES
 from .._runtime.names import without_partials
 from .._scope import active
@@ -92,18 +92,34 @@ class _Omitted:
 
 _OMITTED = _Omitted()
 _NO_KEYWORDS: Kwargs = {}  # shared, as a call's arguments are never changed in place
+_CONTAINERS = frozenset(CONTAINERS)
 _serial = itertools.count(1)
+
+
+_without_files: dict[int, CodeType] = {}  # by id, as hashing code is slow
 
 
 def _has_uploads(fn: Any, args: Args, kwargs: Kwargs) -> bool:
     if type(fn) not in non_stream_types and has_stream(fn):
         return True
     for value in args:
-        if type(value) in CONTAINERS and Target(without_partials(fn)).declares(FILES):
+        kind = type(value)
+        if kind not in non_stream_types and has_stream(value):
             return True
-        if type(value) not in non_stream_types and has_stream(value):
+        if kind in _CONTAINERS and id(getattr(fn, "__code__", None)) not in _without_files and _takes_files(fn):
             return True
-    return bool(kwargs) and any_stream((), kwargs)
+    return any_stream((), kwargs) if kwargs else False
+
+
+def _takes_files(fn: Any) -> bool:
+    if Target(without_partials(fn)).declares(FILES):
+        return True
+    code = getattr(fn, "__code__", None)
+    if type(code) is CodeType and not code.co_flags & inspect.CO_VARARGS:  # a decorator's code serves many functions
+        if len(_without_files) >= MAX_CACHED_TYPES:
+            _without_files.clear()
+        _without_files[id(code)] = code
+    return False
 
 
 _GLOBALS = {
