@@ -18,7 +18,8 @@ SOURCE = ROOT / "src" / "retry_policy"
 PUBLIC = {
     "": "Applied Attempt BreakerChange Call CallParked CircuitBreaker CircuitOpenError Clock ConcurrencyLimit Failure "
     "Ledger LedgerError LimitError Outcome PendingCall PendingQueue RateLimiter RetryBudget RetryPolicy "
-    "RetryPolicyError StoreError TRANSIENT TryAgain add_listener configure current_key exponential failure_of fixed "
+    "RetryPolicyError StoreError TRANSACTION_CONFLICT TRANSIENT TryAgain add_listener configure current_key "
+    "exponential failure_of fixed "
     "key_from_args parse_retry_after policy_from random_key retry_policy time_left",
     ".stores": "MemoryStore RedisStore SQLiteStore",
     ".testing": "FakeClock FakeResponse no_retries",

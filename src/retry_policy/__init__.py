@@ -9,7 +9,7 @@ _NAMES = {
     "._backoff": ("exponential", "fixed"),
     "._call.endings": ("failure_of",),
     "._classify.hints": ("parse_retry_after",),
-    "._classify.rules": ("TRANSIENT",),
+    "._classify.rules": ("TRANSACTION_CONFLICT", "TRANSIENT"),
     "._durable.ledger": ("Ledger",),
     "._durable.queue": ("PendingQueue",),
     "._durable.view": ("PendingCall",),
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from ._backoff import exponential, fixed
     from ._call.endings import failure_of
     from ._classify.hints import parse_retry_after
-    from ._classify.rules import TRANSIENT
+    from ._classify.rules import TRANSACTION_CONFLICT, TRANSIENT
     from ._durable.ledger import Ledger
     from ._durable.queue import PendingQueue
     from ._durable.view import PendingCall
@@ -69,6 +69,7 @@ else:
 
 
 __all__ = [
+    "TRANSACTION_CONFLICT",
     "TRANSIENT",
     "Applied",
     "Attempt",

@@ -3,13 +3,25 @@
 from datetime import timedelta
 
 from ._events import Reason
-from ._validate import seconds
+from ._validate import flag, seconds
 
 
 class TryAgain(Exception):
-    """Raise this to ask for another attempt, optionally no sooner than `after` seconds."""
+    """Describes a failure that the library does not know, and asks for another attempt.
 
-    def __init__(self, after: float | timedelta | None = None) -> None:
+    Raise it, or return it instead of `True` from a `retry_on` or `retry_if_result` predicate.
+
+    Args:
+        after: Wait at least this long.
+        throttled: The server turned the request away for its rate. The policy's limiter then pauses, and learns.
+        applied: `False` if the work had no effect, and `True` if it may have had. `None` leaves that to the library.
+    """
+
+    def __init__(
+        self, after: float | timedelta | None = None, *, throttled: bool = False, applied: bool | None = None
+    ) -> None:
+        self.throttled = flag("throttled", throttled)
+        self.applied = None if applied is None else flag("applied", applied)
         self.after = None if after is None else seconds("after", after)
         super().__init__(*(() if after is None else (self.after,)))
 

@@ -13,6 +13,7 @@ Reason = Literal[
     "unverified",
     "spent_argument",
     "exhausted",
+    "quota_spent",
     "max_tries",
     "max_time",
     "max_retry_after",

@@ -370,3 +370,30 @@ def test_an_outer_call_that_rewinds_may_send_a_file_in_parts_up_to_its_end():
 
     caught(POLICY.call, send_all, io.BytesIO(b"ab"))
     assert parts == [b"a", b"b", b""] * 3
+
+
+@pytest.mark.parametrize("holder", ["form", "multipart", "payload"])
+def test_an_aiohttp_body_whose_file_it_has_closed(holder, server, tmp_path):
+    import aiohttp
+
+    @retry_policy(backoff=fixed(0))
+    async def upload(session, url, body):
+        async with session.post(url, data=body, raise_for_status=True):
+            pass
+
+    async def main(url, contents):
+        form, multipart = aiohttp.FormData(), aiohttp.MultipartWriter()
+        if holder == "form":
+            form.add_field("file", contents, filename="file")
+        elif holder == "multipart":
+            multipart.append(contents)
+        body = {"form": form, "multipart": multipart}[holder] if holder != "payload" else aiohttp.get_payload(contents)
+        async with aiohttp.ClientSession() as session:
+            await upload(session, url, body)
+
+    (tmp_path / "file").write_bytes(b"contents")
+    with (tmp_path / "file").open("rb") as file:
+        error = caught(asyncio.run, main(server.url("429,200"), file))
+    assert (error.status, failure_of(error).reason) == (429, "spent_argument")
+    asyncio.run(main(url := server.url("429,200"), b"contents"))
+    assert [b"contents" in request.body for request in server.seen(url)] == [True, True]

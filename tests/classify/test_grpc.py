@@ -3,12 +3,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from retry_policy import Ledger, LedgerError, failure_of, fixed, key_from_args, retry_policy
+from retry_policy import TRANSACTION_CONFLICT, Ledger, LedgerError, failure_of, fixed, key_from_args, retry_policy
 from retry_policy.stores import MemoryStore
+from tests.support.outcomes import outcome
 from tests.support.script import caught
 
 grpc = pytest.importorskip("grpc")
 exceptions = pytest.importorskip("google.api_core.exceptions")
+
+
+def retry_info():
+    from google.rpc import error_details_pb2, status_pb2
+
+    status = status_pb2.Status(code=8, message="slow")
+    status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": 37, "nanos": 250_000_000}))
+    return status.SerializeToString()
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +25,9 @@ def address():
     def fail(request, context):
         if request == b"large":
             return bytes(5 * 2**20)
+        if request == b"delay":
+            context.set_trailing_metadata([("grpc-status-details-bin", retry_info())])
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "slow")
         code, details, pushback = request.decode().split("|")
         context.set_trailing_metadata([("grpc-retry-pushback-ms", pushback)] if pushback else [])
         return context.abort(grpc.StatusCode[code], details)
@@ -54,6 +66,8 @@ def aio(address, script):
         ("DEADLINE_EXCEEDED||", [1]),
         ("INTERNAL||", [1]),
         ("RESOURCE_EXHAUSTED||2500", [2.5]),
+        ("delay", [37.25]),
+        ("ABORTED||", []),
         ("RESOURCE_EXHAUSTED|message larger than max|", []),
         ("UNAVAILABLE||-1", []),
         ("UNAVAILABLE|CERTIFICATE_VERIFY_FAILED|", []),
@@ -77,6 +91,11 @@ def test_a_reply_that_is_too_large_is_no_refusal(call, address):
     once = retry_policy(ledger=Ledger(MemoryStore()), idempotency_key=key_from_args("script"))(call)
     assert "larger than max" in str(caught(once, address, "large"))
     assert type(caught(once, address, "large")) is LedgerError
+
+
+@pytest.mark.parametrize("call", [plain, converted, aio])
+def test_aborted_is_a_transaction_conflict(call, address):
+    assert outcome(call, address, "ABORTED||", retry_on=TRANSACTION_CONFLICT, idempotent=False) == "retried"
 
 
 def test_a_request_that_is_too_large_is_one(address):

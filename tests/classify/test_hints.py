@@ -10,7 +10,6 @@ from retry_policy.testing import FakeClock, FakeResponse
 from tests.support.script import Script, StatusError
 
 NOW = 1_800_000_000  # Fri, 15 Jan 2027 08:00:00 GMT
-YEAR = 365.25 * 86400
 
 
 @pytest.mark.parametrize(
@@ -25,7 +24,7 @@ YEAR = 365.25 * 86400
         ("500us", 0.0005),
         ("500\N{MICRO SIGN}s", 0.0005),
         ("7ns", 7e-9),
-        ("999999999", 999999999),
+        ("31d", 31 * 86400),
         ("1000000000", 0),
         ("1800000075", 75),
         ("1800000075.5", 75.5),
@@ -44,7 +43,6 @@ YEAR = 365.25 * 86400
         ("2027-01-15t08:01:15.5z", 75.5),
         ("2027-01-15 09:01:15+01:00", 75),
         ("2027-01-15T08:01:15", 75),
-        ("Friday, 15-Jan-77 08:00:00 GMT", 18263 * 86400),
         ("Saturday, 15-Jan-78 08:00:00 GMT", 0),
         ("5" + " " * 1023, 5),
     ],
@@ -73,6 +71,9 @@ def test_forms(value, seconds):
         "9" * 400,
         "Fri, 45 Jan 2027 08:00:00 GMT",
         "2027-13-01",
+        "31d1s",
+        "999999999",
+        "Friday, 15-Jan-77 08:00:00 GMT",
         True,
         object(),
         "5" + " " * 1024,
@@ -116,6 +117,11 @@ BACKOFF, FINAL = [0.125], []
 SKEWED = "Fri, 15 Jan 2027 05:00:00 GMT"
 
 
+def allowances(**each):
+    words = ("limit", "remaining", "reset")
+    return {f"x-ratelimit-{word}-{name}": str(each[name][place]) for name in each for place, word in enumerate(words)}
+
+
 @pytest.mark.parametrize("raised", [False, True])
 @pytest.mark.parametrize(
     ("status", "headers", "waits"),
@@ -138,24 +144,28 @@ SKEWED = "Fri, 15 Jan 2027 05:00:00 GMT"
         (429, {"X-RateLimit-Reset": "17"}, [17]),
         (429, {"X-RateLimit-Reset": "17", "Retry-After": "4"}, [4]),
         (429, {"X-RateLimit-Reset": "17", "Retry-After": "0"}, BACKOFF),
-        (429, {"X-RateLimit-Reset": "17", "X-RateLimit-Remaining": "3"}, BACKOFF),
+        (429, {"X-RateLimit-Reset": "17", "X-RateLimit-Remaining": "3"}, [17]),
+        (429, {"X-RateLimit-Reset": "3000", "X-RateLimit-Remaining": "3"}, BACKOFF),
+        (429, {"x-user-limit-24hour-remaining": "0", "x-user-limit-24hour-reset": str(NOW + 99)}, [99]),
+        (429, allowances(tokens=(9000, 200, "59s"), requests=(500, 499, "120ms")), [59]),
+        (429, allowances(tokens=(9000, 8000, "59s"), requests=(500, 1, "2s")), [2]),
         (429, {"X-Rate-Limit-Reset": str(NOW + 17), "X-Rate-Limit-Remaining": "0"}, [17]),
         (429, {"X-RateLimit-Reset": str((NOW + 17) * 1000)}, [17]),
         (429, {"X-RateLimit-Reset-Ms": "1700"}, [1.7]),
-        (429, {"X-RateLimit-Reset-Ms": "1700", "X-RateLimit-Remaining": "5"}, BACKOFF),
+        (429, {"X-RateLimit-Reset-Ms": "1700", "X-RateLimit-Remaining": "5"}, [1.7]),
         (429, {"X-RateLimit-Reset-Ms": str((NOW + 17) * 1000)}, [17]),
         (
             429,
             {"X-RateLimit-Reset": str(NOW + 99), "X-RateLimit-Reset-After": "1.5", "X-RateLimit-Remaining": "0"},
             [1.5],
         ),
-        (429, {"X-RateLimit-Reset-After": "1.5", "X-RateLimit-Remaining": "2"}, BACKOFF),
+        (429, {"X-RateLimit-Reset-After": "1.5", "X-RateLimit-Remaining": "2"}, [1.5]),
         (429, {"RateLimit-Remaining": "0", "RateLimit-Reset": "17", "RateLimit-Limit": "100"}, [17]),
         (429, {"RateLimit": '"day";r=40;t=90, "burst";r=0;t=6'}, [6]),
         (429, {"RateLimit": "day; A=0; W=90, burst;a=0;w=6"}, [90]),
-        (429, {"RateLimit": "day;a=3;w=90"}, BACKOFF),
+        (429, {"RateLimit": "day;a=3;w=90"}, [90]),
         (429, {"RateLimit": "limit=10, remaining=0, reset=8"}, [8]),
-        (429, {"RateLimit": "limit=10, remaining=4, reset=8"}, BACKOFF),
+        (429, {"RateLimit": "limit=10, remaining=4, reset=8"}, [8]),
         (429, {"RateLimit-Policy": '"burst";q=100;w=60', "X-Reset": "9"}, BACKOFF),
         (
             429,

@@ -221,17 +221,6 @@ def test_a_web_frameworks_own_answer_is_not_retried():
     assert [retried(answer) for answer in answers] == [False] * len(answers)
 
 
-def test_aws_throttles_with_400_and_needs_a_predicate():
-    from botocore.exceptions import ClientError
-
-    def error(status, code):
-        return ClientError({"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}, "Op")
-
-    assert not retried(error(400, "ThrottlingException"))
-    assert retried(error(400, "Throttling"), retry_on=lambda error: error.response["Error"]["Code"] == "Throttling")
-    assert retried(error(403, "RequestThrottled"))
-
-
 def test_errors_inside_a_200_stream():
     import anthropic
     import httpx2

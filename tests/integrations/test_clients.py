@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import gzip
 import io
 import os
 import pickle
+import random
 import uuid
 
 import aiohttp
@@ -40,27 +42,38 @@ PLAIN = retry_policy(max_tries=3, backoff=fixed(0))
 KEYED = PLAIN.replace(idempotency_key=random_key)
 
 
+class Answer(int):
+    """A status, with the body that the caller received."""
+
+    @classmethod
+    def of(cls, response):
+        answer = cls(response.status_code)
+        answer.received = response.content
+        return answer
+
+
 async def as_async(chunks):
     for chunk in iter(lambda: chunks.read(4), b"") if hasattr(chunks, "read") else chunks:
         yield chunk
 
 
 @contextlib.contextmanager
-def with_requests(policy):
+def with_requests(policy, **options):
     with requests.Session() as session:
-        session.mount("http://", RetryAdapter(policy, pool_maxsize=2, pool_block=True))
-        yield lambda method, url, body=None, **rest: session.request(method, url, data=body, **rest).status_code
+        session.mount("http://", RetryAdapter(policy, pool_maxsize=2, pool_block=True, **options))
+        yield lambda method, url, body=None, **rest: Answer.of(session.request(method, url, data=body, **rest))
 
 
 @contextlib.contextmanager
-def with_httpx(client, ours, policy):
-    transport = ours.RetryTransport(policy, client.HTTPTransport(limits=client.Limits(max_connections=2), verify=False))
+def with_httpx(client, ours, policy, **options):
+    inner = client.HTTPTransport(limits=client.Limits(max_connections=2), verify=False)
+    transport = ours.RetryTransport(policy, inner, **options)
     with client.Client(transport=transport, follow_redirects=True) as session:
 
         def send(method, url, body=None, **rest):
             response = session.request(method, url, content=body, **rest)
             assert response.elapsed is not None
-            return response.status_code
+            return Answer.of(response)
 
         yield send
 
@@ -74,32 +87,35 @@ def on_a_loop(opened, send):
         runner.run(session.__aexit__(None, None, None))
 
 
-def with_async_httpx(client, ours, policy):
+def with_async_httpx(client, ours, policy, **options):
     async def opened():
         inner = client.AsyncHTTPTransport(limits=client.Limits(max_connections=2), verify=False)
         return await client.AsyncClient(
-            transport=ours.AsyncRetryTransport(policy, inner), follow_redirects=True
+            transport=ours.AsyncRetryTransport(policy, inner, **options), follow_redirects=True
         ).__aenter__()
 
     async def send(session, method, url, body=None, **rest):
         if hasattr(body, "read"):  # async httpx takes no files
             body = body.read()
         content = body if isinstance(body, bytes | None) else as_async(body)
-        return (await session.request(method, url, content=content, **rest)).status_code
+        return Answer.of(await session.request(method, url, content=content, **rest))
 
     return on_a_loop(opened, send)
 
 
-def with_aiohttp(policy):
+def with_aiohttp(policy, **options):
     async def opened():
-        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=2), middlewares=[retry_middleware(policy)])
+        session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=2), middlewares=[retry_middleware(policy, **options)]
+        )
         return await session.__aenter__()
 
     async def send(session, method, url, body=None, files=None, **rest):
         data = files or (body if isinstance(body, bytes | io.IOBase | None) else as_async(body))
         async with session.request(method, url, data=data, **rest) as response:
-            await response.read()
-            return response.status
+            answer = Answer(response.status)
+            answer.received = await response.content.read()
+            return answer
 
     return on_a_loop(opened, send)
 
@@ -117,7 +133,7 @@ CLIENTS = {
 @pytest.fixture(params=CLIENTS)
 def client(request):
     with contextlib.ExitStack() as stack:
-        yield lambda policy: stack.enter_context(CLIENTS[request.param](policy))
+        yield lambda policy, **options: stack.enter_context(CLIENTS[request.param](policy, **options))
 
 
 def outcome(send, *args, **kwargs):
@@ -285,6 +301,45 @@ class TestBodies:
 
 def test_a_pool_of_two(client, server):
     assert client(PLAIN.replace(max_tries=102))("GET", server.url("big,429," * 50 + "200")) == 200
+
+
+@pytest.mark.parametrize("framing", ["length", "chunked", "close"])
+@pytest.mark.parametrize("compressed", [False, True])
+class TestErrorBodies:
+    @pytest.fixture
+    def reply(self, framing, compressed, server):
+        headers = {"Content-Encoding": "gzip"} if compressed else {}
+        return lambda status, body: server.reply(status, gzip.compress(body) if compressed else body, headers, framing)
+
+    def test_a_small_one_is_read(self, client, reply, server):
+        send, url = client(KEYED), server.url(reply(429, body := b'{"code": "insufficient_quota"}'))
+        assert (send("GET", url).received, len(server.seen(url))) == (body, 1)
+        assert send("POST", server.url(reply(409, b'{"code": "idempotency_key_in_use"}') + ",200")) == 200
+
+    @pytest.mark.parametrize("size", [0, 65536, 65537, 300_000])
+    def test_any_reaches_the_caller_whole(self, client, reply, size, server):
+        url = server.url(reply(503, body := random.Random(0).randbytes(size)))
+        assert client(PLAIN.replace(max_tries=4))("GET", url).received == body  # more tries than the pool has room for
+
+
+def test_a_broken_error_body_frees_its_connection(client, server):
+    broken = server.reply(503, b"9\r\nshort", {"Transfer-Encoding": "chunked"}, "close")
+    assert client(PLAIN.replace(max_tries=5))("GET", server.url(f"{broken}," * 4 + "200")) == 200
+
+
+def test_the_key_can_go_in_another_header(client, server):
+    assert client(KEYED, key_header="X-Request-Key")("POST", url := server.url("drop,200")) == 200
+    first, second = server.seen(url)
+    assert (first.key, len(first.headers["X-Request-Key"])) == (None, 36)
+    assert first.headers["X-Request-Key"] == second.headers["X-Request-Key"]
+    send = client(PLAIN, key_header="X-Request-Key")
+    assert send("POST", server.url("drop,200"), headers={"x-request-key": "order-1"}) == 200
+    assert outcome(send, "POST", server.url("drop,200")) == "unsafe"
+
+
+@pytest.mark.parametrize("name", ["", "two words", "A\r\nB", None])
+def test_a_key_header_must_be_a_name(client, name):
+    assert "key_header" in str(caught(client, KEYED, key_header=name))
 
 
 def test_guards_hooks_and_the_fake_clock(client, server, fake_clock):

@@ -1,7 +1,8 @@
 """A loopback server that fails on request.
 
 The path is the script: `/503,drop,200` answers its first request with 503, drops the second, and so on. The last step
-repeats. A step is a status, optionally with a Retry-After (`429+2`), or one of the methods named `step_*`.
+repeats. A step is a status, optionally with a Retry-After (`429+2`), one of the methods named `step_*`, or
+whatever `Server.reply` has returned.
 """
 
 import itertools
@@ -42,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
     def respond(self):
         _, name, script, *_ = self.path.partition("?")[0].split("/")
         request = SimpleNamespace(method=self.command, body=self.read_body(), key=self.headers.get("Idempotency-Key"))
+        request.headers = self.headers
         with self.server.lock:
             (seen := self.server.requests[name]).append(request)
             steps = script.split(",")
@@ -52,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
         status, _, hint = step.partition("+")
         if step in BODIES:
             self.answer(*BODIES[step])
+        elif step in self.server.replies:
+            self.answer(*self.server.replies[step])
         elif status.isdigit():
             body = (
                 {"id": "1", "object": "list", "data": []}
@@ -64,12 +68,19 @@ class Handler(BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_PUT = do_PATCH = respond
 
-    def answer(self, status, body, headers=None, missing=0):
-        data = json.dumps(body).encode()
+    def answer(self, status, body, headers=None, framing="length", missing=0):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", **(headers or {})}.items():
             self.send_header(name, value)
-        self.send_header("Content-Length", str(len(data) + missing))
+        if framing == "length":
+            self.send_header("Content-Length", str(len(data) + missing))
+        elif framing == "chunked":
+            self.send_header("Transfer-Encoding", "chunked")
+            chunks = [data[:7], data[7:50_000], data[50_000:100_000], data[100_000:]]
+            data = b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in [*filter(None, chunks), b""])
+        else:
+            self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(data)
 
@@ -117,12 +128,18 @@ class Server(ThreadingHTTPServer):
         self.base = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.lock, self.names = threading.Lock(), itertools.count()
         self.requests, self.applied, self.keys = defaultdict(list), Counter(), set()
+        self.replies = {}
         self.unlistening = socket.socket()  # holds a port that refuses
         self.unlistening.bind(("127.0.0.1", 0))
         self.refused = f"http://127.0.0.1:{self.unlistening.getsockname()[1]}/0/200"
 
     def url(self, script):
         return f"{self.base}/{next(self.names)}/{script}"
+
+    def reply(self, status, body, headers=None, framing="length"):
+        """A step for a script. The body is bytes or JSON, and ends by its "length", its "chunked" end or a "close"."""
+        self.replies[step := f"reply{next(self.names)}"] = status, body, headers, framing
+        return step
 
     def seen(self, url):
         return self.requests[url.split("/")[3]]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import Token
 from typing import Any
 
-from .._classify import probe, responses, tables
+from .._classify import clients, responses
 from .._classify.rules import Classifier
 from .._classify.verdict import Verdict
 from .._runtime import chains, interrupts, loops
@@ -56,7 +56,7 @@ class AttemptState:
     def raise_buried_interrupt(self, verdict: Verdict, errors: list[BaseException]) -> None:
         """A client may wrap an interrupt, and clean-up may fail during a cancellation. Carry on with the original."""
         try:
-            if verdict.retry or verdict.transient or probe.package(type(errors[0]).__module__) in tables.CLIENTS:
+            if verdict.retry or verdict.transient or clients.family_of(errors[0]).makes_requests:
                 interrupts.raise_if_among(errors)
             loop = loops.current() if verdict.retry else None
             if cancellation := loop and loop.buried_cancellation(errors, self.cancellations):

@@ -44,6 +44,8 @@ class Facts:
     key_problem: KeyProblem | None = None
     inner: Standing = CLEAR  # the worst among the inner calls
     verify: Answer | None = None  # None if the policy has no `verify`
+    conflict: bool = False  # a transaction's, which the rules may not retry
+    quota_spent: bool = False
     inner_exhausted: bool = False  # and the policy does not retry that
     tries_left: bool = True
     hint: float = 0.0
@@ -86,6 +88,12 @@ UNMATCHED_WRITE = _unsafe(
     "this write matches none of the last attempt's, one of which may have been applied, so it was not sent; "
     "make timestamps and ids outside the retried function, or use idempotency_key=key_from_args(...) with an id"
 )
+UNHANDLED_CONFLICT = Decision(
+    "stop",
+    "final",
+    "this is a transaction conflict; if the function owns the whole transaction, "
+    "set retry_on=[TRANSIENT, TRANSACTION_CONFLICT] to run it again",
+)
 
 _WHY: dict[Reason, str] = {
     "final": "this failure is not one to retry",
@@ -96,6 +104,7 @@ _WHY: dict[Reason, str] = {
         "rewind=False if the function looks after it (a download must then seek and truncate, or resume, by itself)"
     ),
     "exhausted": "an inner policy has used its tries, and retry_exhausted is False",
+    "quota_spent": "the credit or the day's quota is spent, and a short wait will not bring it back",
     "max_tries": "max_tries reached",
     "max_time": "max_time would be exceeded",
     "max_retry_after": "the wait asked for is longer than max_retry_after",
@@ -111,7 +120,7 @@ def stop_for(reason: Reason) -> Decision:
 
 def decide(facts: Facts) -> Decision:
     if not facts.retryable:
-        return stop_for("final")
+        return UNHANDLED_CONFLICT if facts.conflict else stop_for("final")
     danger, limit = danger_in(facts), _limit_met(facts)
     if facts.verify is not None:
         if facts.verify is Answer.NOT_ASKED and (danger or facts.effect is not NOT_APPLIED):
@@ -140,6 +149,8 @@ def danger_in(facts: Facts) -> Decision | None:
 
 
 def _limit_met(facts: Facts) -> Reason | None:
+    if facts.quota_spent:
+        return "quota_spent"
     if facts.inner_exhausted:
         return "exhausted"
     if not facts.tries_left:

@@ -15,7 +15,8 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from .. import _scope
-from .._classify import probe, tables
+from .._classify import probe
+from .._classify.clients import is_client_class
 from .._errors import UnmatchedWrite
 from .._runtime.ambient import after_fork
 from .._runtime.names import without_partials
@@ -170,16 +171,12 @@ def _how_it_is_called(fn: Any) -> Any:
     return _Closure(fn) if type(fn) is FunctionType else fn
 
 
-def _is_client(kind: type) -> bool:
-    return any(base.__name__ in tables.CLIENT_CLASSES.get(probe.package(base.__module__), ()) for base in kind.__mro__)
-
-
 def _rough_hash(value: Any) -> int:
     """Equal for values that are `_same`."""
     if type(value) is MethodType:
         return _rough_hash(value.__self__)
     try:
-        return 0 if type(value) is _Closure or _is_client(type(value)) else hash(value)
+        return 0 if type(value) is _Closure or is_client_class(type(value)) else hash(value)
     except Exception:
         return 0
 
@@ -198,7 +195,7 @@ def _same(ours: Any, theirs: Any) -> bool:
     if type(ours) is MethodType:
         return _same(ours.__self__, theirs.__self__)
     try:
-        return _is_client(type(ours)) or bool(ours == theirs)
+        return is_client_class(type(ours)) or bool(ours == theirs)
     except Exception:
         return False
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from .._classify import probe, responses
+from .._classify.request import host_of
 from .._events import Attempt, Call, Failure
 from .._options.plan import Plan
 from .._runtime.ambient import ambient
@@ -13,6 +14,7 @@ from .._runtime.logs import log_callback_error, logger, printable
 from .._runtime.waiting import Mode
 from .._scope import Scope
 from .attempt import AttemptState
+from .decide import UNHANDLED_CONFLICT, Decision
 
 KEPT_ATTEMPTS = 100
 _PREFIX = "retry_policy: "
@@ -43,7 +45,7 @@ def describe(state: AttemptState, number: int, duration: float, scope: Scope, la
     verdict, target = state.verdict, scope.target
     if verdict is None:
         status, hint = responses.status_of(state.value), None
-        host = responses.host_of(state.value) if status else None
+        host = host_of(state.value) if status else None
     else:
         status, hint, host = verdict.status, verdict.hint, verdict.host
     name, started_at = scope.plan.name or target.name, scope.clock.time() - duration
@@ -76,13 +78,14 @@ def log_wait(attempt: Attempt, wait: float, then: str) -> None:
         logger.warning("%s: attempt %d failed (%s); %s in %.2f s", name, attempt.number, _what(attempt), then, wait)
 
 
-def gave_up(failure: Failure, why: str, error: BaseException | None, tries: int, elapsed: float) -> None:
-    """A first failure that no rule matches is left exactly as it would be without the policy."""
-    if failure.reason == "final" and tries <= 1:
+def gave_up(failure: Failure, decision: Decision, error: BaseException | None, tries: int, elapsed: float) -> None:
+    """A first failure that no rule matches is left exactly as it would be without the policy, a conflict aside."""
+    unmatched = failure.reason == "final" and tries <= 1
+    if unmatched and decision is not UNHANDLED_CONFLICT:
         return
     asked = f" (asked to wait {failure.retry_after:.6g} s)" if failure.retry_after else ""
-    summary = f"gave up after {tries} {'try' if tries == 1 else 'tries'} in {elapsed:.2f} s: {why}{asked}"
-    if tries:
+    summary = f"gave up after {tries} {'try' if tries == 1 else 'tries'} in {elapsed:.2f} s: {decision.why}{asked}"
+    if tries and not unmatched:
         logger.warning("%s: %s; last failure: %s", printable(failure.name), summary, _what(failure.attempts[-1]))
     elif failure.reason == "unsafe":  # other calls that made no attempt were refused by a guard, which has logged
         logger.warning("%s: %s", printable(failure.name), summary)

@@ -421,6 +421,7 @@ class Run:
 
     def _add_limits(self, facts: Facts, verdict: Verdict, record: Attempt) -> None:
         plan, scope = self.plan, self.scope
+        facts.conflict, facts.quota_spent = verdict.conflict and not plan.retry_on.conflict, verdict.quota_spent
         facts.tries_left = self.number < plan.max_tries and not ambient.no_retries
         facts.hint, facts.max_retry_after = verdict.hint or 0.0, plan.max_retry_after
         facts.time_left = _scope.remaining(self._safety.scopes)
@@ -489,7 +490,7 @@ class Run:
         if reason == "final" and self.number <= 1:  # this policy did nothing, so an inner one has more to say
             told = next((inner.failure for inner in endings.of_inner_calls(carriers[:1], self.scope)), None) or told
         self._safety.mark_ending(carriers, told, self._safety.end(parked=self._is_parked()))
-        report.gave_up(failure, decision.why, self._error, self.number, self.scope.clock.monotonic() - self._began)
+        report.gave_up(failure, decision, self._error, self.number, self.scope.clock.monotonic() - self._began)
         if self.on_failure is not None:
             self.on_failure(failure)
         if plan.on_give_up is not None or ambient.on_give_up:

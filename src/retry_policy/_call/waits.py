@@ -8,6 +8,8 @@ from .._options.plan import Plan
 from .._runtime.ambient import ambient
 from .._runtime.clock import Clock
 
+# For a throttle that gives no time. Together they outlast a quota that is counted by the minute.
+_THROTTLE_WAITS, _THROTTLE_SPREAD = (1.0, 4.0, 16.0, 40.0), 0.25
 _HINT_SPREAD = 0.1  # so that callers who were given the same hint do not all come back together
 
 
@@ -21,6 +23,9 @@ def after(attempt: Attempt, verdict: Verdict, plan: Plan, clock: Clock, previous
         return max(hint, min(spread, time_left, plan.max_retry_after))
     if not (verdict.retry or verdict.throttled):
         return 0.0
+    if verdict.throttled and plan.limiter is None and "backoff" not in plan.options:
+        step = next((step for step in _THROTTLE_WAITS if step > previous), _THROTTLE_WAITS[-1])
+        return step * (1 + _THROTTLE_SPREAD * ambient.random(clock).random())
     if type(schedule) is Backoff:
         return schedule.wait(attempt.number, previous, ambient.random(clock))
     if attempt.number >= plan.max_tries or not verdict.retry:  # the user's schedule need not reach this far

@@ -15,6 +15,8 @@ CONTAINERS = (dict, list, tuple)
 ITERATOR_MODULES = ("builtins", "itertools", "collections", "_collections", "_csv")
 # Upload classes that only pass on a file's methods, and the attribute that holds the file.
 _FILE_WRAPPERS = {"_TemporaryFileWrapper": "file", "UploadFile": "file", "FileStorage": "stream"}
+# aiohttp's bodies, and the attributes that hold their parts. It closes the files among those once they are sent.
+_BODY_HOLDERS = {"FormData": ("_fields", "_writer"), "MultipartWriter": ("_parts",), "Payload": ("_value",)}
 _SIZE_PARAMETERS = ("size", "n", "amt", "length", "max_bytes", "num_bytes")
 _MOST_HELD = 256  # values looked at in one attribute, which may be a cache of millions
 
@@ -79,16 +81,27 @@ def unwrapped(stream: Any) -> Any:
 
 
 def flatten(values: Iterable[Any]) -> Iterator[Any]:
-    """The values, with dicts, lists and tuples replaced by what they hold, at any depth."""
+    """The values, with dicts, lists, tuples and forms replaced by what they hold, at any depth."""
     stack, seen = [values], set()
     while stack:
         for value in stack.pop():
-            kind = type(value)
-            if kind in SCALARS or not issubclass(kind, CONTAINERS):
+            kind: Any = type(value)
+            if kind in SCALARS:
                 yield value
-            elif id(value) not in seen:
-                seen.add(id(value))
-                stack.append(tuple(dict.values(value) if isinstance(value, dict) else value))
+            elif issubclass(kind, CONTAINERS):
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    stack.append(tuple(dict.values(value) if isinstance(value, dict) else value))
+            elif names := _parts_attributes(kind):
+                stack.append([getattr(value, name, None) for name in names])
+            else:
+                yield value
+
+
+@functools.lru_cache(MAX_CACHED_TYPES)
+def _parts_attributes(kind: Any) -> tuple[str, ...]:
+    names = (base.__name__ for base in kind.__mro__ if str(base.__module__).startswith("aiohttp."))
+    return next(filter(None, map(_BODY_HOLDERS.get, names)), ())
 
 
 def attributes(thing: Any) -> list[Any]:

@@ -1,38 +1,18 @@
 """What a raised error says."""
 
-import functools
-import re
 from typing import Any
 
 from .._errors import RetryPolicyError, TryAgain
 from .._runtime import chains, interrupts
 from .._runtime.clock import Clock
-from . import hints, probe, responses, tables, writes
-from .tables import ErrorKind
-from .verdict import FAILED, LOST, NOT_APPLIED, Verdict
+from . import clients, probe, statuses, writes
+from .family import Family
+from .verdict import LOST, NOT_APPLIED, Verdict, Write
 
-
-@functools.lru_cache(1024)
-def _row(cls: type) -> tuple[ErrorKind | None, str]:
-    for base in cls.__mro__:
-        package = probe.package(base.__module__)
-        if (package, base.__name__) == ("urllib", "HTTPError"):  # a response, though it descends from URLError
-            break
-        if kind := tables.ERRORS.get((package, base.__name__)):
-            return kind, package
-    return None, probe.package(cls.__module__)
-
-
-def _kind(error: BaseException) -> ErrorKind | None:
-    kind, package = _row(type(error))  # type: ignore[arg-type]
-    if package == "builtins" and isinstance(error, OSError):
-        return tables.FINAL if error.filename is not None and kind else kind or tables.ERRNOS.get(error.errno or 0)
-    if package == "curl_cffi":
-        code = probe.get(error, "code")
-        if code == 35 and re.search(tables.CURL_DROPPED_HANDSHAKE, str(error)):
-            return tables.UNSENT
-        return tables.CURL_CODES.get(code, kind)
-    return kind
+# Where a wrapper keeps the original when it is not the cause.
+_INNER_ERROR_ATTRIBUTES = ("inner_exception", "reason", "cause")
+# Raised from a network error, these are still the program's own mistakes.
+_BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 
 
 def read(error: BaseException, chain: list[BaseException], boundary: BaseException | None, clock: Clock) -> Verdict:
@@ -45,13 +25,15 @@ def read(error: BaseException, chain: list[BaseException], boundary: BaseExcepti
             if not (verdict.transient or verdict.status):
                 verdict.effect = NOT_APPLIED
             _read_writes(chain[1:], boundary, clock, verdict, only_lost=verdict.effect is NOT_APPLIED)
-            verdict.transient, verdict.status, verdict.hint = True, None, error.after or verdict.hint
+            verdict.transient, verdict.status = True, None
         else:
             _walk(error, boundary, clock, verdict)
             _read_writes(chain, boundary, clock, verdict, only_lost=False)
         for link in chain[1:]:
             if isinstance(link, BaseExceptionGroup):
                 _read_earlier_group(link, boundary, clock, verdict, asked_for=isinstance(error, TryAgain))
+        if isinstance(error, TryAgain):
+            take_advice(error, verdict, error)
     except Exception as problem:  # a hostile attribute: go by what was learnt up to it
         interrupts.do_not_swallow(problem)
     return verdict
@@ -84,8 +66,8 @@ def _read_writes(
     for first_error, request in writes.requests_in(chain):
         own = Verdict()
         _walk(first_error, boundary, clock, own)
-        cut_off = own.transient or not isinstance(first_error, Exception)
-        if not only_lost or (cut_off and request.is_write(own) and request.effect(own) is LOST):
+        own.cancelled = not isinstance(first_error, Exception)
+        if not only_lost or (own.cut_off and request.is_write(own) and request.effect(own) is LOST):
             writes.add_to(verdict, request, own)
         only_lost = True
 
@@ -98,73 +80,59 @@ def _walk(error: Any, boundary: BaseException | None, clock: Clock, verdict: Ver
     """
     wrapped, explicit = False, True
     for _ in range(chains.MAX_LINKS):
-        kind = _kind(error)
+        family, kind = clients.classify(type(error))  # type: ignore[arg-type]
+        kind = family.kind_of(error, kind)
         # A broken download may carry its 200, which says less than the error's class does.
-        if (kind is None or kind.judged_by_status) and _read_status(error, 400 if kind else 100, clock, verdict):
+        lowest = 400 if kind else 100
+        if (kind is None or kind.judged_by_status) and _read_status(error, family, lowest, clock, verdict):
             return
         if kind:
-            verdict.transient = kind.transient
-            if not kind.sent:
-                verdict.effect = NOT_APPLIED
+            verdict.transient, verdict.conflict = kind.transient, kind.conflict
+            verdict.effect = min(verdict.effect, kind.effect)
             if not kind.wraps:
                 if isinstance(error, RetryPolicyError):
                     verdict.hint, verdict.refusal = error.retry_after, True
                 return
             wrapped = True
-        elif isinstance(error, tables.BUGS):
+        elif isinstance(error, _BUGS):
             verdict.transient = verdict.transient and not explicit
             return
-        cause = _cause(error, tables.INNER_ERROR_ATTRIBUTES if kind else ())
+        else:
+            verdict.hint = verdict.hint or statuses.wait_on(error)
+        cause = _cause(error, is_wrapper=kind is not None)
         explicit = cause is not None
         error = cause if explicit or not wrapped else chains.context_of(error)
         if error is None or error is boundary or (not explicit and writes.was_caught_by_the_program(error)):
             return
 
 
-def _cause(error: BaseException, attributes: tuple[str, ...]) -> BaseException | None:
-    inner = (probe.get(error, name) for name in ("__cause__", *attributes))
+def _cause(error: BaseException, is_wrapper: bool) -> BaseException | None:
+    inner = [probe.get(error, "__cause__")]
+    if is_wrapper:
+        inner += [*(probe.get(error, name) for name in _INNER_ERROR_ATTRIBUTES), *error.args[:1]]
     return next((item for item in inner if isinstance(item, BaseException)), None)
 
 
-def _read_status(error: Any, lowest: int, clock: Clock, verdict: Verdict) -> bool:
+def _read_status(error: Any, family: Family, lowest: int, clock: Clock, verdict: Verdict) -> bool:
     """False if the error carries no status, or one below `lowest`."""
     if type(error).__module__ == "builtins" and not vars(error):
         return False
-    package = _row(type(error))[1]  # type: ignore[arg-type]
-    if package == "grpc" or (package == "google" and probe.get(error, "grpc_status_code") is not None):
-        call = error if package == "grpc" else probe.get(error, "response")
-        if callable(probe.get(call, "code")):
-            _read_grpc(call, verdict)
-            return True
-    status = next(filter(None, (probe.as_status(probe.get(error, *path)) for path in tables.STATUS_PATHS)), None)
-    if package == "google":
-        status = status or probe.as_status(probe.get(error, "code"))
-    elif package == "openai" and (status or 200) == 200:
-        status = tables.STREAM_ERRORS.get(probe.get(error, "type"), status)
-    elif package == "urllib3" and (match := re.fullmatch(tables.STATUS_IN_TEXT, str(error))):
-        status = int(match[1])
-    if status is None or status < lowest:
+    if (status := family.status_of(error)) is None or status < lowest:
         return False
-    verdict.response = error if package == "urllib" else probe.get(error, "response")
-    responses.read(error, status, clock, verdict)
-    unparsable = package == "aiohttp" and type(chains.cause_of(error)).__module__ == "aiohttp.http_exceptions"
-    if unparsable or (package == "google" and status == 503):  # aiohttp makes up a 400 for a reply that it can't read
-        verdict.effect = LOST
+    verdict.response = family.response_of(error)
+    statuses.read(error, status, family, clock, verdict)
+    family.amend(error, verdict)
     return True
 
 
-def _read_grpc(call: Any, verdict: Verdict) -> None:
-    verdict.status = status = tables.GRPC_STATUSES.get(call.code().name, 0) or None
-    details = call.details() or ""
-    final = status is None or re.search(tables.GRPC_FINAL_DETAILS, details)
-    verdict.transient = not final and (status == 429 or (status or 0) >= 500)
-    verdict.throttled = verdict.transient and status == 429
-    if re.search(tables.GRPC_NOT_SENT, details) or (400 <= (status or 0) < 500 and not final):
-        verdict.effect = NOT_APPLIED
-    else:  # UNAVAILABLE also covers a break after the request was sent, and a reply may be refused as too large
-        verdict.effect = FAILED if status == 500 else LOST
-    trailers = probe.headers(tuple(call.trailing_metadata() or ()))
-    if "grpc-retry-pushback-ms" in trailers:
-        pushback = hints.parse_retry_after(trailers["grpc-retry-pushback-ms"].strip() + "ms")
-        verdict.transient = verdict.transient and pushback is not None
-        verdict.hint = pushback or None
+def take_advice(advice: TryAgain, verdict: Verdict, source: object) -> None:
+    """Add what the user says of a failure to what the library has made of it."""
+    verdict.hint, verdict.quota_spent = advice.after or verdict.hint, False
+    verdict.throttled |= advice.throttled
+    lost_a_write = any(write.effect is LOST for write in verdict.writes)
+    if advice.applied:
+        verdict.effect = LOST
+        keyed = [Write(LOST, write.key, write.renews_key, write.source) for write in verdict.writes]
+        verdict.writes = tuple(keyed or [Write(LOST, None, source=id(source))])
+    elif advice.applied is False or (advice.throttled and not lost_a_write):
+        verdict.effect, verdict.writes, verdict.in_a_service = NOT_APPLIED, (), False

@@ -1,14 +1,13 @@
 """How long the server asked us to wait."""
 
-import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from .tables import MILLISECOND_HEADERS
-
 MAX_LENGTH = 1024
+_LONGEST_WAIT = 31 * 86400.0  # anything longer is a mistake
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 _EPOCH_SECONDS = 1e9  # no server asks for 31 years, so from here on a number is a point in time
 _EPOCH_MILLISECONDS = 1e12
 
@@ -26,14 +25,13 @@ _UNITS = {
 _PART = re.compile(rf"({_NUMBER}) *([^0-9. ]+) *")
 _WEEKDAY = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]* *,? *")
 _SHORT_YEAR = re.compile(r"^([0-9]{1,2}[- ][a-z]{3}[- ])([0-9]{2})(?= )")
-_PARAMETER = re.compile(r"\b([a-z]+) *= *([0-9.]+)")
 
 
 def parse_retry_after(value: object, *, now: float | None = None) -> float | None:
     """Read a `Retry-After` value as seconds from `now` (epoch seconds, by default the present).
 
     Understands seconds, HTTP and ISO 8601 dates, epoch times, durations such as `1m30s`, and lists of these, where
-    the longest wins. A past time gives 0, and anything unreadable gives `None`. Never raises.
+    the longest wins. A past time gives 0, and anything unreadable or beyond 31 days gives `None`. Never raises.
     """
     try:
         text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
@@ -42,17 +40,17 @@ def parse_retry_after(value: object, *, now: float | None = None) -> float | Non
         now = time.time() if now is None else now
         items = _WEEKDAY.sub("", " ".join(text.lower().split())).split(",")
         waits = [_read(item.strip(' "'), now) for item in items]
-        return max((wait for wait in waits if wait is not None and math.isfinite(wait)), default=None)
+        return max((wait for wait in waits if wait is not None and wait <= _LONGEST_WAIT), default=None)
     except Exception:
         return None
 
 
 def _read(text: str, now: float) -> float | None:
     if _PLAIN.fullmatch(text):
-        number = float(text)
-        if number < _EPOCH_SECONDS:
-            return number
-        return max(0.0, (number / 1000 if number >= _EPOCH_MILLISECONDS else number) - now)
+        value = float(text)
+        if value < _EPOCH_SECONDS:
+            return value
+        return max(0.0, (value / 1000 if value >= _EPOCH_MILLISECONDS else value) - now)
     position, total = 0, 0.0
     while (part := _PART.match(text, position)) and part[2] in _UNITS:
         position, total = part.end(), total + float(part[1]) * _UNITS[part[2]]
@@ -86,11 +84,11 @@ def server_time(headers: Mapping[str, str], now: float) -> float:
 
 def _milliseconds(text: str) -> float | None:
     numbers = [float(item) for item in text.split(",") if _PLAIN.fullmatch(item.strip())]
-    return max((number / 1000 for number in numbers if math.isfinite(number)), default=None)
+    return max((each / 1000 for each in numbers if each / 1000 <= _LONGEST_WAIT), default=None)
 
 
 def retry_after(headers: Mapping[str, str], now: float) -> float | None:
-    for name in MILLISECOND_HEADERS:
+    for name in _MILLISECOND_HEADERS:
         if name in headers and (wait := _milliseconds(headers[name])):
             return wait
     if "retry-after" in headers:
@@ -98,29 +96,14 @@ def retry_after(headers: Mapping[str, str], now: float) -> float | None:
     return None
 
 
-def _allowances(headers: Mapping[str, str], now: float) -> Iterator[tuple[float | None, float | None]]:
-    """What remains of each allowance that the response mentions, and when it resets."""
-    for name, text in headers.items():
-        if "ratelimit" not in name.replace("-", ""):
-            continue
-        if name == "ratelimit":
-            # The IETF drafts: a list of policies, or earlier one set of limit=, remaining= and reset=.
-            for item in text.lower().split(",") if ";" in text else [text.lower()]:
-                found = {key: parse_retry_after(value, now=now) for key, value in _PARAMETER.findall(item)}
-                left = found.get("r", found.get("a", found.get("remaining")))
-                yield left, found.get("t", found.get("w", found.get("reset")))
-        elif "remaining" in name:
-            yield parse_retry_after(text, now=0), None
-        elif "reset" in name and f"{name}-after" not in headers:
-            sibling = name.removesuffix("-ms").replace("reset-after", "reset").replace("reset", "remaining")
-            relative_ms = name.endswith("-ms") and (_milliseconds(text) or 0) < _EPOCH_SECONDS
-            wait = _milliseconds(text) if relative_ms else parse_retry_after(text, now=server_time(headers, now))
-            yield parse_retry_after(headers.get(sibling), now=0), wait
+def number(text: str | None) -> float | None:
+    """A count. Placeholders such as -1 are unreadable."""
+    counts = [float(item) for item in (text or "").split(",") if _PLAIN.fullmatch(item.strip())]
+    return max(counts, default=None)
 
 
-def allowance(headers: Mapping[str, str], now: float) -> tuple[bool, float | None]:
-    """Whether an allowance is spent, and the wait for it. With no word on what remains, any reset time will do."""
-    found = list(_allowances(headers, now))
-    spent = [wait for left, wait in found if left == 0]
-    waits = spent or [wait for left, wait in found if left is None]
-    return bool(spent), max((wait for wait in waits if wait is not None), default=None)
+def reset_time(name: str, text: str, now: float) -> float | None:
+    """The wait that a reset header gives. One in milliseconds may be a wait or a point in time."""
+    if name.endswith("-ms") and (number(text) or 0) < _EPOCH_MILLISECONDS:
+        return _milliseconds(text)
+    return parse_retry_after(text, now=now)

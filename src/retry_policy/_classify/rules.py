@@ -6,18 +6,19 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from .. import _validate
-from .._errors import CallParked
-from .._runtime import chains
+from .._errors import CallParked, TryAgain
+from .._runtime import chains, interrupts
 from .._runtime.clock import Clock
 from .._runtime.logs import log_callback_error
-from . import errors, responses, writes
-from .verdict import NOT_APPLIED, Verdict, Write
+from . import clients, errors, statuses, writes
+from .verdict import FAILED, NOT_APPLIED, Verdict
 
 
 class Preset(enum.Enum):
     """Rules that come with the package."""
 
     TRANSIENT = enum.auto()
+    TRANSACTION_CONFLICT = enum.auto()
 
     def __repr__(self) -> str:
         return self.name
@@ -26,6 +27,9 @@ class Preset(enum.Enum):
 TRANSIENT = Preset.TRANSIENT
 """The default rule: transient failures, for every known client."""
 
+TRANSACTION_CONFLICT = Preset.TRANSACTION_CONFLICT
+"""Deadlocks, serialization failures and lock timeouts. Only for a function that owns its whole transaction."""
+
 Rule = type[BaseException] | int | str | Callable[[Any], object] | Preset
 RuleSet = Rule | Collection[Rule]
 
@@ -33,11 +37,11 @@ RuleSet = Rule | Collection[Rule]
 class Rules:
     """The value of `retry_on` or `never_on`, sorted by kind of rule."""
 
-    __slots__ = ("classes", "exact", "option", "predicates", "statuses", "transient")
+    __slots__ = ("classes", "conflict", "exact", "option", "predicates", "statuses", "transient")
 
     def __init__(self, option: str, given: object) -> None:
         self.option = option
-        self.transient = False
+        self.transient = self.conflict = False
         self.classes: tuple[type, ...] = ()
         self.predicates: tuple[Callable[[Any], object], ...] = ()
         self.exact: set[int] = set()
@@ -50,6 +54,8 @@ class Rules:
         option = self.option
         if rule is TRANSIENT:
             self.transient = True
+        elif rule is TRANSACTION_CONFLICT:
+            self.conflict = True
         elif isinstance(rule, type):
             if not issubclass(rule, BaseException):
                 raise TypeError(f"{option}: {rule.__name__} is not an exception class")
@@ -68,20 +74,27 @@ class Rules:
             raise _validate.wrong_type(option, "exception classes, statuses, predicates or TRANSIENT", rule)
 
     def match(self, error: BaseException | None, verdict: Verdict) -> bool:
+        """Whether any rule but a predicate matches."""
         return (
             (self.transient and verdict.transient)
+            or (self.conflict and verdict.conflict)
             or isinstance(error, self.classes)
             or verdict.status in self.statuses
-            or self.ask(error)
         )
 
-    def ask(self, error: BaseException | None) -> bool:
+    def names(self, error: BaseException) -> bool:
+        return any(isinstance(error, kind) and kind not in (Exception, BaseException) for kind in self.classes)
+
+    def ask(self, error: BaseException | None, needed: bool = True) -> object:
+        """The first true answer of a predicate. If another rule has matched already, one that fails is no news."""
         for predicate in self.predicates if error is not None else ():
             try:
-                if predicate(error):
-                    return True
+                if answer := predicate(error):
+                    return answer
             except Exception as problem:
-                log_callback_error(f"a predicate in {self.option}", problem)
+                if needed:
+                    log_callback_error(f"a predicate in {self.option}", problem)
+                interrupts.do_not_swallow(problem)
         return False
 
 
@@ -108,7 +121,7 @@ class Classifier:
     def bare_error(self, error: BaseException, clock: Clock) -> Verdict | None:
         """The verdict on a built-in error with only its class and errno to go by. It is shared: do not change it."""
         known, kind = self._bare_verdicts, type(error)
-        if known is None or kind.__module__ != "builtins" or kind is ExceptionGroup:
+        if known is None or kind.__module__ != "builtins" or kind in (ExceptionGroup, OSError):
             return None
         if error.__dict__ or error.__cause__ is not None or error.__context__ is not None:
             return None
@@ -123,59 +136,86 @@ class Classifier:
             verdict = known[kind, errno] = self.error([error], None, clock)
         return verdict
 
-    def _barred(self, chain: list[BaseException], verdict: Verdict) -> bool:
-        """`chain` is empty for a returned value."""
-        for link in chain:
-            if isinstance(link, CallParked):
-                return True
-        error = chain[0] if chain else None
-        if self.never_on is not None and self.never_on.match(error, verdict):
-            return True
-        return (
-            verdict.status in (400, 401) and verdict.status not in self.retry_on.exact and not self.retry_on.ask(error)
-        )
-
     def error(self, chain: list[BaseException], boundary: BaseException | None, clock: Clock) -> Verdict:
         error = chain[0]
         if isinstance(error, BaseExceptionGroup) and (leaves := chains.leaves(error)) != [error]:
             verdict = self._group(error, leaves, boundary, clock)
             errors.add_lost_writes(chain[1:], boundary, clock, verdict)  # what was being handled when it was raised
             return verdict
+        return self._single(chain, boundary, clock, matched=False)
+
+    def _single(
+        self, chain: list[BaseException], boundary: BaseException | None, clock: Clock, matched: bool
+    ) -> Verdict:
+        error, rules = chain[0], self.retry_on
         verdict = errors.read(error, chain, boundary, clock)
-        verdict.retry = not self._barred(chain, verdict) and self.retry_on.match(error, verdict)
+        answer: object = False
+        if not self._is_barred(chain, verdict):
+            matched = (matched or rules.match(error, verdict)) and not self._is_shut(verdict)
+            # A predicate is asked even then, as it may know more than the library does.
+            answer = rules.ask(error, needed=not matched)
+            verdict.retry = matched or bool(answer)
+        if verdict.conflict and rules.conflict:
+            # Only the transaction's own writes are rolled back. Those that were seen before it still count.
+            verdict.writes = verdict.writes[1:] if verdict.in_a_service and verdict.transient else verdict.writes
+            verdict.effect = max((write.effect for write in verdict.writes), default=NOT_APPLIED)
+        elif verdict.in_a_service and not (answer or rules.names(error)):
+            verdict.effect = max(verdict.effect, FAILED)  # the function's real work may have come before it
+        if isinstance(answer, TryAgain):
+            errors.take_advice(answer, verdict, error)
         return verdict
+
+    def _is_barred(self, chain: list[BaseException], verdict: Verdict) -> bool:
+        """`chain` is empty for a returned value."""
+        for link in chain:
+            if isinstance(link, CallParked):
+                return True
+        error, never_on = chain[0] if chain else None, self.never_on
+        return never_on is not None and bool(never_on.match(error, verdict) or never_on.ask(error))
+
+    def _is_shut(self, verdict: Verdict) -> bool:
+        """A 400 or 401 opens only to its exact number, or to a predicate."""
+        return verdict.status in (400, 401) and verdict.status not in self.retry_on.exact and not verdict.quota_spent
 
     def _group(
         self, group: BaseException, leaves: list[BaseException], boundary: BaseException | None, clock: Clock
     ) -> Verdict:
         whole = Verdict()
-        named = isinstance(group, self.retry_on.classes) or self.retry_on.ask(group)
-        whole.retry = not self._barred([group], whole)
-        whole.effect = NOT_APPLIED
-        writes_seen: list[Write] = []
-        for leaf in leaves:
-            part = errors.read(leaf, chain := chains.chain(leaf, boundary), boundary, clock)
-            allowed = not self._barred(chain, part)
-            whole.retry = whole.retry and allowed and (named or self.retry_on.match(leaf, part))
-            whole.effect = max(whole.effect, part.effect)
-            whole.throttled |= part.throttled
-            writes_seen.extend(part.writes)
-            whole.hint = max(whole.hint or 0, part.hint or 0) or None
-        whole.writes = tuple(writes_seen)
+        named = isinstance(group, self.retry_on.classes) or bool(self.retry_on.ask(group))
+        whole.retry = not self._is_barred([group], whole)
+        parts = [self._single(chains.chain(leaf, boundary), boundary, clock, named) for leaf in leaves]
+        whole.retry = whole.retry and all(part.retry for part in parts)
+        whole.effect = max(part.effect for part in parts)
+        whole.writes = tuple(write for part in parts for write in part.writes)
+        whole.hint = max(part.hint or 0 for part in parts) or None
+        whole.throttled = any(part.throttled for part in parts)
+        whole.quota_spent = any(part.quota_spent for part in parts)
+        whole.conflict = any(part.conflict for part in parts)
+        whole.callers_fault = all(part.callers_fault for part in parts)
         return whole
 
     def result(self, value: Any, status: int | None, clock: Clock) -> Verdict | None:
         """The verdict on a returned value, or `None` if it is a success."""
-        polled = self.retry_if_result is not None and bool(self.retry_if_result(value))
-        if not polled and (status is None or (status < 400 and status not in self.retry_on.statuses)):
+        failed = status is not None and status >= 400
+        listed = status in self.retry_on.statuses
+        if not (failed or listed or self.retry_if_result):
             return None
-        verdict = Verdict()
+        verdict, family = Verdict(), clients.family_of(value)
         if status is not None:
             verdict.response = value
-            responses.read(value, status, clock, verdict)
+            statuses.read(value, status, family, clock, verdict)
+        barred = self._is_barred([], verdict)
+        matched = not barred and not self._is_shut(verdict) and self.retry_on.match(None, verdict)
+        # The predicate is spared what is retried anyway, such as a gateway's page where it expects JSON.
+        answer = not matched and self.retry_if_result is not None and self.retry_if_result(value)
+        if not (failed or listed or answer):
+            return None
+        verdict.retry = matched or (bool(answer) and not barred)
+        if answer and status is not None and not failed:
+            statuses.read_unaccepted(value, family, clock, verdict)
+        if status is not None:
             writes.add_to(verdict, writes.answered_by(value), verdict)
-        failed = status is not None and status >= 400
-        matched = not self._barred([], verdict) and self.retry_on.match(None, verdict)
-        verdict.retry = matched or (polled and not (self.never_on and self.never_on.match(None, verdict)))
-        verdict.polling = verdict.retry and not (matched and failed)
+        if isinstance(answer, TryAgain):
+            errors.take_advice(answer, verdict, value)
+        verdict.polling = verdict.retry and not (matched and failed) and not verdict.throttled
         return verdict

@@ -31,14 +31,19 @@ class Verdict:
     """What is known about one failed attempt."""
 
     __slots__ = (
-        "effect", "hint", "host", "polling", "refusal", "response", "retry", "status", "throttled", "transient",
-        "writes",
+        "callers_fault", "cancelled", "conflict", "effect", "hint", "host", "in_a_service", "polling", "quota_spent",
+        "refusal", "response", "retry", "status", "throttled", "transient", "writes",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.retry = False  # the policy's rules match it
         self.transient = False
         self.throttled = False
+        self.quota_spent = False  # no credit, or nothing left of the day's allowance
+        self.conflict = False  # a transaction was rolled back, and may succeed if it is run again
+        self.cancelled = False
+        self.callers_fault = False  # a 4xx, which says nothing against the service's health
+        self.in_a_service = False  # it came from a database or the like
         self.effect = LOST
         self.writes: tuple[Write, ...] = ()
         self.refusal = False  # an inner policy said no, so the service was not asked
@@ -47,6 +52,11 @@ class Verdict:
         self.hint: float | None = None
         self.host: str | None = None
         self.response: Any = None  # to release if the call goes on without it
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether something other than a bug or a final answer ended the work."""
+        return self.transient or self.cancelled
 
     @property
     def is_a_healthy_answer(self) -> bool:

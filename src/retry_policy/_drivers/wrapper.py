@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from .._callables.parameters import KEY_PARAMETER, Args, Kwargs, takes_anything
 from .._callables.streams import CONTAINERS, FILES, any_stream, has_stream, non_stream_types
 from .._callables.target import Kind, Target
+from .._classify.bodies import STATUSES as BODY_STATUSES
 from .._classify.responses import MAX_CACHED_TYPES, finished_types
-from .._classify.tables import BODY_STATUSES
 from .._runtime.names import without_partials
 from .._scope import active
 from .binding import Binding, Unpack

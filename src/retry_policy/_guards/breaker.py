@@ -188,8 +188,8 @@ class _Permit(Permit):
 
 
 def _health(verdict: Verdict | None) -> int:
-    """What an attempt says of the service. A throttle, a bug or an inner policy's refusal says nothing."""
+    """What an attempt says of the service. A throttle, a 4xx, a conflict, a bug or a refusal says nothing."""
     if verdict is None or verdict.is_a_healthy_answer:
         return circuit.SUCCESS
-    failed = verdict.retry and not (verdict.throttled or verdict.refusal)
+    failed = verdict.retry and not (verdict.throttled or verdict.callers_fault or verdict.conflict or verdict.refusal)
     return circuit.FAILURE if failed else circuit.NEITHER

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,8 +11,9 @@ from .. import _scope, _validate
 from .._callables import bookmarks
 from .._callables.parameters import Args, Kwargs
 from .._callables.target import Kind, Provider, Target
-from .._classify import probe, writes
-from .._classify.tables import BODY_STATUSES
+from .._classify import probe
+from .._classify.bodies import STATUSES as BODY_STATUSES
+from .._classify.request import key_in
 from .._classify.verdict import LOST, Write
 from .._drivers.binding import Binding
 from .._drivers.wrapper import for_requests
@@ -23,7 +24,7 @@ from .._scope import Scope
 KEY_HEADER = "Idempotency-Key"
 # RFC 9110, section 9.2.2, and QUERY. Any other method counts as a write.
 IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
-_MAX_PEEK = 65536
+MAX_PEEK = 65536
 _NEEDS_A_FUNCTION = {
     "fallback": "a client expects a response or an error",
     "pending": "a request can't be rebuilt for a replay",
@@ -35,13 +36,13 @@ _NEEDS_A_FUNCTION = {
 class Requests(Target, ABC):
     """The function that sends one request, which is its first argument."""
 
-    __slots__ = ("send",)
+    __slots__ = ("key_header", "send")
 
     is_request = True
     send_parameters = "request"
     status = "status_code"  # a response's attribute
 
-    def __init__(self, send: Callable[..., Any], kind: Kind, name: str) -> None:
+    def __init__(self, send: Callable[..., Any], kind: Kind, name: str, key_header: str) -> None:
         def attempt(*args: Any) -> Any:
             response = send(*args)
             return self.peek(response) if getattr(response, self.status) in BODY_STATUSES else response
@@ -52,10 +53,11 @@ class Requests(Target, ABC):
 
         super().__init__(attempt if kind is Kind.FUNCTION else async_attempt, kind, name)
         self.send = send
+        self.key_header = _header_name(key_header)
 
     @abstractmethod
     def peek(self, response: Any) -> Any:
-        """Load the body if it is `worth_reading`, and return the response. Async if `send` is."""
+        """Read ahead to `MAX_PEEK` if the body is `worth_reading`, and return the response. Async if `send` is."""
 
     @abstractmethod
     def is_simple(self, request: Any) -> bool:
@@ -96,13 +98,13 @@ class Requests(Target, ABC):
         return [request.method, str(request.url), request.headers.get("Content-Length"), hashes]
 
     def callers_key(self, args: Args, kwargs: Kwargs) -> Any:
-        key = args[0].headers.get(KEY_HEADER) or None
+        key = args[0].headers.get(self.key_header) or None
         return key.decode("latin-1") if isinstance(key, bytes) else key
 
     def with_key(self, args: Args, kwargs: Kwargs, key: str) -> tuple[Args, Kwargs]:
         if not (key.isascii() and key.isprintable()):
             raise ValueError("an idempotency key that goes in a header must be printable ASCII")
-        args[0].headers[KEY_HEADER] = key
+        args[0].headers[self.key_header] = key
         return args, kwargs
 
     def destination(self, args: Args) -> str:
@@ -119,7 +121,9 @@ class Requests(Target, ABC):
         return option
 
     def write(self, args: Args) -> Write | None:
-        return None if args[0].method in IDEMPOTENT_METHODS else Write(LOST, writes.key_in(args[0].headers))
+        if args[0].method in IDEMPOTENT_METHODS:
+            return None
+        return Write(LOST, key_in(args[0].headers, (self.key_header.lower(),)) or key_in(args[0].headers))
 
     def idempotent(self, args: Args, option: bool | None) -> bool | None:
         if option is not None:
@@ -139,13 +143,21 @@ class Requests(Target, ABC):
         return probe.host(args[0].url)
 
 
+def _header_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise _validate.wrong_type("key_header", "the name of a header", name)
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII):  # RFC 9110, section 5.1
+        raise ValueError(f"key_header: {name!r} is not the name of a header")
+    return name.strip()
+
+
 def _hash(part: Any) -> str | None:
     """`None` for a stream that can be read only once. Such requests are told apart by their order alone."""
     digest = hashlib.sha256()
     if isinstance(part, bytes | bytearray | str):
         digest.update(part.encode() if isinstance(part, str) else part)
     elif hasattr(part, "read") and (bookmark := bookmarks.mark(part, late=False)).usable():
-        while chunk := part.read(_MAX_PEEK):
+        while chunk := part.read(MAX_PEEK):
             digest.update(chunk.encode() if isinstance(chunk, str) else chunk)
         bookmark.rewind()
     else:
@@ -161,6 +173,22 @@ def cover(policy: RetryPolicy | None, target: Requests) -> Callable[..., Any]:
 
 
 def worth_reading(headers: Mapping[str, str]) -> bool:
-    """Whether the body is small enough to be read, for what it says of the status."""
-    length = headers.get("Content-Length", "")
-    return length.isdecimal() and 0 < int(length) <= _MAX_PEEK
+    """Whether the body may be small enough to be read, for what it says of the status."""
+    if (length := headers.get("Content-Length", "").strip()).isdecimal():
+        return len(length) < 10 and 0 < int(length) <= MAX_PEEK
+    return "event-stream" not in headers.get("Content-Type", "").lower()
+
+
+def read_ahead(chunks: Iterator[bytes]) -> bytes:
+    """If this is no longer than `MAX_PEEK`, it is the whole body."""
+    start = bytearray()
+    while len(start) <= MAX_PEEK and (chunk := next(chunks, None)) is not None:
+        start += chunk
+    return bytes(start)
+
+
+async def read_ahead_async(chunks: AsyncIterator[bytes]) -> bytes:
+    start = bytearray()
+    while len(start) <= MAX_PEEK and (chunk := await anext(chunks, None)) is not None:
+        start += chunk
+    return bytes(start)

@@ -1,15 +1,15 @@
 """The transports, for httpx and httpx2 alike: the two have the same names, but unrelated classes."""
 
-import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Self
 
 from .._callables.bookmarks import Bookmark
 from .._callables.target import Kind
 from .._policy import RetryPolicy
 from .._validate import wrong_type
-from ._http import Requests, cover, worth_reading
+from ._http import KEY_HEADER, Requests, cover, read_ahead, read_ahead_async, worth_reading
 
 
 class _BodyBookmark(Bookmark):
@@ -30,13 +30,40 @@ class _BodyBookmark(Bookmark):
         return not self._stream._is_stream_consumed
 
 
+class _Resumed:
+    """A response's stream, of which the start has been read ahead."""
+
+    def __init__(self, start: bytes, rest: Any, stream: Any) -> None:
+        self._start, self._rest, self._stream = start, rest, stream
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self._start
+        yield from self._rest
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._start
+        async for chunk in self._rest:
+            yield chunk
+
+    def close(self) -> None:
+        self._stream.close()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+@functools.cache
+def _resumed_class(client: Any) -> type:
+    return type("Resumed", (_Resumed, client.SyncByteStream, client.AsyncByteStream), {})
+
+
 class _Requests(Requests):
     """What sync and async requests have in common."""
 
     __slots__ = ("request_type",)
 
-    def __init__(self, send: Callable[..., Any], kind: Kind, client: Any) -> None:
-        super().__init__(send, kind, client.__name__)
+    def __init__(self, send: Callable[..., Any], kind: Kind, client: Any, key_header: str) -> None:
+        super().__init__(send, kind, client.__name__, key_header)
         self.request_type = client.Request
 
     def is_simple(self, request: Any) -> bool:
@@ -69,12 +96,12 @@ class _Requests(Requests):
             return _BodyBookmark(stream, super().mark(stream._stream, late))
         return super().mark(stream, late)
 
-    def keep_body(self, response: Any, raw: bytes) -> None:
+    def keep_body(self, response: Any, start: bytes, rest: Any) -> None:
         """Let the policy read the body, and leave the response unread for the client."""
         client = sys.modules[self.name]
-        response.stream = client.ByteStream(raw)
+        response.stream = _resumed_class(client)(start, rest, response.stream)
         try:
-            response._retry_policy_body = client.Response(200, headers=response.headers, content=raw).content
+            response._retry_policy_body = client.Response(200, headers=response.headers, content=start).content
         except client.DecodingError:
             pass
 
@@ -85,9 +112,12 @@ class _SyncRequests(_Requests):
     __slots__ = ()
 
     def peek(self, response: Any) -> Any:
-        if worth_reading(response.headers):
-            with contextlib.closing(response.stream) as stream:
-                self.keep_body(response, b"".join(stream))
+        if worth_reading(response.headers) and not response.is_closed:
+            try:
+                self.keep_body(response, read_ahead(chunks := iter(response.stream)), chunks)
+            except BaseException:
+                response.close()
+                raise
         return response
 
 
@@ -97,9 +127,12 @@ class _AsyncRequests(_Requests):
     __slots__ = ()
 
     async def peek(self, response: Any) -> Any:
-        if worth_reading(response.headers):
-            async with contextlib.aclosing(response.stream) as stream:
-                self.keep_body(response, b"".join([chunk async for chunk in stream]))
+        if worth_reading(response.headers) and not response.is_closed:
+            try:
+                self.keep_body(response, await read_ahead_async(chunks := aiter(response.stream)), chunks)
+            except BaseException:
+                await response.aclose()
+                raise
         return response
 
 
@@ -108,11 +141,13 @@ class Sync:
 
     _client: Any  # the module
 
-    def __init__(self, policy: RetryPolicy | None = None, transport: Any = None) -> None:
+    def __init__(
+        self, policy: RetryPolicy | None = None, transport: Any = None, *, key_header: str = KEY_HEADER
+    ) -> None:
         self._transport = inner = self._client.HTTPTransport() if transport is None else transport
         if not isinstance(inner, self._client.BaseTransport):
             raise wrong_type("transport", f"a sync {self._client.__name__} transport", inner)
-        self._handle = cover(policy, _SyncRequests(inner.handle_request, Kind.FUNCTION, self._client))
+        self._handle = cover(policy, _SyncRequests(inner.handle_request, Kind.FUNCTION, self._client, key_header))
 
     def handle_request(self, request: Any) -> Any:
         return self._handle(request)
@@ -133,11 +168,15 @@ class Async:
 
     _client: Any
 
-    def __init__(self, policy: RetryPolicy | None = None, transport: Any = None) -> None:
+    def __init__(
+        self, policy: RetryPolicy | None = None, transport: Any = None, *, key_header: str = KEY_HEADER
+    ) -> None:
         self._transport = inner = self._client.AsyncHTTPTransport() if transport is None else transport
         if not isinstance(inner, self._client.AsyncBaseTransport):
             raise wrong_type("transport", f"an async {self._client.__name__} transport", inner)
-        self._handle = cover(policy, _AsyncRequests(inner.handle_async_request, Kind.COROUTINE, self._client))
+        self._handle = cover(
+            policy, _AsyncRequests(inner.handle_async_request, Kind.COROUTINE, self._client, key_header)
+        )
 
     def handle_async_request(self, request: Any) -> Any:
         return self._handle(request)  # the coroutine itself: awaiting it here would add a third to the cost

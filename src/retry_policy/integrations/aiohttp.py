@@ -19,7 +19,7 @@ from aiohttp import (
 from .._callables.bookmarks import Bookmark
 from .._callables.target import Kind
 from .._policy import RetryPolicy
-from ._http import IDEMPOTENT_METHODS, Requests, cover, worth_reading
+from ._http import IDEMPOTENT_METHODS, KEY_HEADER, Requests, cover, read_ahead_async, worth_reading
 
 __all__ = ["retry_middleware"]
 
@@ -36,7 +36,16 @@ class _Requests(Requests):
 
     async def peek(self, response: Any) -> Any:
         if worth_reading(response.headers):
-            await response.read()
+            content = response.content
+            try:
+                response._retry_policy_body = start = await read_ahead_async(content.iter_any())
+            except BaseException:
+                response.close()
+                raise
+            if start:  # what its unread_data() does, without the warning
+                content._buffer.appendleft(start)
+                content._size += len(start)
+                content._cursor -= len(start)
         return response
 
     def is_simple(self, request: Any) -> bool:
@@ -62,9 +71,9 @@ async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientRes
     return await handler(request)
 
 
-def retry_middleware(policy: RetryPolicy | None = None) -> ClientMiddlewareType:
+def retry_middleware(policy: RetryPolicy | None = None, *, key_header: str = KEY_HEADER) -> ClientMiddlewareType:
     """For `aiohttp.ClientSession(middlewares=[...])`."""
-    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp"))
+    handle = cover(policy, _Requests(_send, Kind.COROUTINE, "aiohttp", key_header))
 
     async def middleware(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
         # After a broken connection aiohttp starts an idempotent request over, which would double the policy's tries.

@@ -1,6 +1,6 @@
 """A policy for every request of a requests session."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from requests import PreparedRequest, Response
@@ -8,11 +8,27 @@ from requests.adapters import HTTPAdapter
 
 from .._callables.target import Kind
 from .._policy import RetryPolicy
-from ._http import Requests, cover, worth_reading
+from ._http import KEY_HEADER, MAX_PEEK, Requests, cover, read_ahead, worth_reading
 
 __all__ = ["RetryAdapter"]
 
 _IN_MEMORY = (type(None), bytes, str, bytearray)
+
+
+class _Resumed:
+    """Stands in for the `raw` of a response, of which the start has been read ahead."""
+
+    def __init__(self, start: bytes, rest: Iterator[bytes], raw: Any) -> None:
+        self._buffer, self._rest = bytearray(start), rest
+        self.close, self.release_conn = raw.close, raw.release_conn
+        self._original_response = raw._original_response  # where requests looks for cookies
+
+    def read(self, amt: int | None = None, decode_content: bool = True) -> bytes:
+        while (amt is None or len(self._buffer) < amt) and (chunk := next(self._rest, None)) is not None:
+            self._buffer += chunk
+        data = bytes(self._buffer[:amt])
+        del self._buffer[:amt]
+        return data
 
 
 class _Requests(Requests):
@@ -24,7 +40,11 @@ class _Requests(Requests):
 
     def peek(self, response: Any) -> Any:
         if worth_reading(response.headers):
-            response.content  # noqa: B018 - reads the body
+            start = read_ahead(chunks := response.iter_content(MAX_PEEK))
+            if len(start) <= MAX_PEEK:
+                response._content = start
+            else:
+                response.raw, response._retry_policy_body = _Resumed(start, chunks, response.raw), start
         return response
 
     def is_simple(self, request: Any) -> bool:
@@ -43,20 +63,20 @@ class _Requests(Requests):
 class RetryAdapter(HTTPAdapter):
     """For `session.mount(...)`. Other options, such as `pool_maxsize`, go to `HTTPAdapter`."""
 
-    __attrs__ = [*HTTPAdapter.__attrs__, "_policy"]  # noqa: RUF012 - what a pickled session keeps
+    __attrs__ = [*HTTPAdapter.__attrs__, "_policy", "_key_header"]  # noqa: RUF012 - what a pickled session keeps
 
-    def __init__(self, policy: RetryPolicy | None = None, **options: Any) -> None:
+    def __init__(self, policy: RetryPolicy | None = None, *, key_header: str = KEY_HEADER, **options: Any) -> None:
         if "max_retries" in options:
             raise TypeError("max_retries would multiply with the policy's retries: set max_tries on the policy")
         super().__init__(**options)
-        self._policy = policy
+        self._policy, self._key_header = policy, key_header
         self._connect()
 
     def _connect(self) -> None:
-        self._handle = cover(self._policy, _Requests(super().send, Kind.FUNCTION, "requests"))
+        self._handle = cover(self._policy, _Requests(super().send, Kind.FUNCTION, "requests", self._key_header))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_key_header": KEY_HEADER, **state})
         self._connect()
 
     def send(
