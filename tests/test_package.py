@@ -72,6 +72,19 @@ def test_imports_point_one_way():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_the_core_of_the_classifier_names_no_client():
+    from retry_policy._classify.clients import FAMILIES, PLUMBING
+
+    packages = {package for family in FAMILIES if family is not PLUMBING for package in family.packages}
+    classes = {name for family in FAMILIES for names in family.errors.values() for name in names.split()}
+    for path in (SOURCE / "_classify").glob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        assert not texts & (packages | classes), path.name
+    files = {path.stem for path in (SOURCE / "_classify" / "clients").glob("[a-z]*.py")}
+    assert sorted(type(family).__module__.rpartition(".")[2] for family in FAMILIES) == sorted(files)
+
+
 TYPED = """
 from collections.abc import Iterator
 from typing import assert_type

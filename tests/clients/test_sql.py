@@ -1,11 +1,14 @@
 """SQL clients, against real PostgreSQL and MySQL servers."""
 
+import asyncio
 import functools
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import asyncpg
+import psycopg
 import pytest
 
 from retry_policy import TRANSACTION_CONFLICT, TRANSIENT, failure_of, fixed, retry_policy
@@ -76,6 +79,22 @@ def test_a_write_that_times_out_is_not_doubled(db):
     with LossyProxy(db.port, b"update", hang=True) as proxy:
         assert outcome(lambda: db.run(proxy.port, db.add(1), timeout=1)) == "unsafe"
     assert db.counts() == [1, 0]
+
+
+@pytest.mark.parametrize("db", [sql.asyncpg, sql.psycopg_async], indirect=True)
+@pytest.mark.parametrize(("verb", "expected"), [("select", "retried"), ("update", "unsafe")])
+def test_a_timeout_from_outside_the_client(db, verb, expected):
+    start = f"select n from {db.table}" if verb == "select" else f"update {db.table} set n = 1"
+
+    async def send():
+        connect = asyncpg.connect if db.run is sql.asyncpg else psycopg.AsyncConnection.connect
+        connection = await connect(sql.postgres_url(db.port))
+        try:
+            await asyncio.wait_for(connection.execute(f"{start} where pg_sleep(9) is null"), 0.1)
+        finally:
+            await connection.close()
+
+    assert outcome(lambda: asyncio.run(send())) == expected
 
 
 @pytest.mark.parametrize(("verb", "expected"), [("select", "retried"), ("update", "unsafe")])
