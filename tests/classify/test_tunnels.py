@@ -69,3 +69,15 @@ def test_a_corrupt_tls_record(client, method, expected):
     with Server(context, Corrupting) as server, authority.cert_pem.tempfile() as path:
         verify = path if client is requests else ssl.create_default_context(cafile=path)
         assert outcome(lambda: client.request(method, server.url("corrupt"), verify=verify)) == expected
+
+
+def test_a_port_that_does_not_speak_tls_is_final():
+    class Plain(Handler):
+        def handle(self):
+            self.request.recv(4096)
+            self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            self.request.recv(4096)
+
+    with Server(handler=Plain) as server:
+        assert outcome(requests.get, server.base.replace("http:", "https:")) == "final"
+        assert outcome(urllib.request.urlopen, server.base.replace("http:", "https:")) == "final"
