@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retry_policy import CallParked, CircuitBreaker, PendingQueue, RateLimiter, retry_policy
+from retry_policy import CallParked, CircuitBreaker, PendingQueue, RateLimiter, TryAgain, retry_policy
 from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeClock, FakeResponse
 from tests.support.outcomes import BACKOFF, outcome, wait
@@ -46,6 +46,13 @@ def google(quota, delay):
         ("PLEASE RETRY AFTER 9 SECONDS", 9),
         ("Limit of 30000 tokens in 60 seconds. Request 17 of 20.", BACKOFF),
         ("try again in 3 different regions", BACKOFF),
+        ("Try again in 1 minute and 30 seconds", 90),
+        ("Please wait 30 seconds before retrying", 30),
+        ("Request was throttled. Expected available in 56 seconds.", 56),
+        ({"description": "Too Many Requests: retry after 35"}, 35),
+        ("retry after 3 failed logins", BACKOFF),
+        ("The limit resets in ~8s", 8),
+        ("This key is limited to 1000 API calls / month", "quota_spent"),
         ({"retry_after": -1}, BACKOFF),
         ({"retry_after": 10**8}, BACKOFF),
         ({"retry_after": 600}, "max_retry_after"),
@@ -98,6 +105,13 @@ def test_other_refusals(status, body, headers, expected):
 def test_a_spent_quota_is_answered_by_the_fallback():
     spent = answer(429, google("PerModelPerDay", "20s"))
     assert (retry_policy(fallback=lambda failure: failure.reason).call(spent), spent.calls) == ("quota_spent", 1)
+
+
+@pytest.mark.parametrize(
+    ("predicate", "expected"), [(lambda response: TryAgain(60), 60), (bool, "quota_spent"), (len, "quota_spent")]
+)
+def test_a_predicate_may_ask_to_wait_for_a_returned_quota(predicate, expected):
+    assert wait(answer(429, {"code": "insufficient_quota"}), retry_if_result=predicate) == expected
 
 
 def test_a_spent_quota_parks_a_pending_call():

@@ -94,3 +94,10 @@ def test_a_transaction_that_loses_its_connection_is_rolled_back(items):
 def test_a_commit_of_unknown_result_does_not_repeat_the_transaction(items):
     fail_once(items, "commitTransaction", writeConcernError={"code": 64, "errmsg": "timed out"})
     assert (outcome(in_a_transaction, items, **OPTED_IN), items.find_one()["n"]) == ("unsafe", 1)
+
+
+def test_a_clients_bulk_write_loses_its_reply(connect, mongodb, items):
+    with LossyProxy(mongodb, b"$inc") as proxy:
+        client = connect(proxy.port).database.client
+        assert outcome(client.bulk_write, [pymongo.UpdateOne(*ADD, namespace=items.full_name)]) == "unsafe"
+    assert items.find_one()["n"] == 1

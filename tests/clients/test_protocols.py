@@ -129,3 +129,12 @@ def test_dns(code, expected):
         resolver.lifetime = 10 if code else 0.05
         threading.Thread(target=answer if code else None, daemon=True).start()
         assert outcome(resolver.resolve, "name.test.") == expected
+
+
+def test_an_ssh_connection_ends_in_the_middle():
+    near, far = socket.socketpair()
+    with near, far:
+        far.shutdown(socket.SHUT_WR)
+        assert outcome(paramiko.Packetizer(near).read_all, 1) == "unsafe"
+    lost = paramiko.AuthenticationException("Authentication failed: transport shut down or saw EOF")
+    assert outcome(Script(lost)) == "retried"

@@ -122,3 +122,37 @@ def test_http2_refuses_a_posts_stream(refuse, expected):
             client.post(f"http://127.0.0.1:{listener.getsockname()[1]}")
 
     assert outcome(post) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "message", "expected"),
+    [
+        ("cohere", 429, "Please try again in 20s.", 20),
+        ("cohere", 429, "Monthly quota exceeded", "quota_spent"),
+        ("huggingface", 402, "You have exceeded your monthly included credits", "quota_spent"),
+        ("groq", 400, "You have reached your specified API usage limits", "quota_spent"),
+    ],
+)
+def test_what_a_body_says(name, status, message, expected, server):
+    assert wait(MODELS[name], server.url(server.reply(status, {"message": message}))) == expected
+
+
+@pytest.mark.parametrize(("code", "expected"), [("server_error", "retried"), ("invalid_request_error", "final")])
+def test_an_error_inside_groqs_stream(code, expected, server):
+    from groq import Groq
+
+    event = b'data: {"error": {"message": "no", "type": "%s"}}\n\n' % code.encode()
+    url = server.url(server.reply(200, event, {"Content-Type": "text/event-stream"}))
+    with Groq(api_key="dummy", base_url=url, max_retries=0) as client:
+        assert outcome(lambda: [*client.chat.completions.create(model="m", messages=[], stream=True)]) == expected
+
+
+@pytest.mark.parametrize(("status", "expected"), [(503, "retried"), (403, "final")])
+def test_boto3s_upload_of_a_file(status, expected, server):
+    import boto3
+    from botocore.config import Config
+
+    url = server.url(server.reply(status, b"<Error><Code>No</Code></Error>"))
+    login = {"aws_access_key_id": "a", "aws_secret_access_key": "b", "region_name": "us-east-1"}
+    client = boto3.client("s3", endpoint_url=url, config=Config(retries={"total_max_attempts": 1}), **login)
+    assert outcome(client.upload_file, __file__, "bucket", "key") == expected

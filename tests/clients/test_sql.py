@@ -9,9 +9,10 @@ from types import SimpleNamespace
 
 import asyncpg
 import psycopg
+import psycopg2.pool
 import pytest
 
-from retry_policy import TRANSACTION_CONFLICT, TRANSIENT, failure_of, fixed, retry_policy
+from retry_policy import TRANSACTION_CONFLICT, TRANSIENT, current_key, failure_of, fixed, random_key, retry_policy
 from tests.clients import sql
 from tests.clients.servers import eventually
 from tests.support.lossy_proxy import LossyProxy
@@ -139,6 +140,7 @@ def test_a_pool_with_no_connection_free(postgres):
     engine.dispose()
     with psycopg_pool.ConnectionPool(sql.postgres_url(postgres), min_size=1, open=True) as pool, pool.connection():
         assert outcome(pool.getconn, 0.01) == "retried"
+    assert outcome(psycopg2.pool.SimpleConnectionPool(0, 0, sql.postgres_url(postgres)).getconn) == "retried"
 
 
 @pytest.mark.parametrize("client", sql.POSTGRES)
@@ -155,3 +157,53 @@ def test_sqlstates(client, code, bare, opted_in, postgres):
     statement = f"do $$ begin raise sqlstate '{code}'; end $$"
     assert outcome(client, postgres, statement) == bare
     assert outcome(client, postgres, statement, retry_on=[TRANSIENT, TRANSACTION_CONFLICT]) == opted_in
+
+
+def test_the_calls_key_does_not_vouch_for_a_statement(db):
+    with LossyProxy(db.port, b"update") as proxy:
+        keyed = {"idempotency_key": random_key}
+        assert outcome(lambda: current_key() and db.run(proxy.port, db.add(1)), **keyed) == "unsafe"
+    assert db.counts() == [1, 0]
+
+
+@pytest.mark.parametrize("db", [sql.sqlalchemy], indirect=True)
+@pytest.mark.parametrize("reload", [lambda session, row: row.n, lambda session, row: session.refresh(row)])
+def test_an_orms_reload_after_a_commit_is_no_harmless_read(db, reload):
+    from sqlalchemy import Column, Integer, orm
+
+    class Row(orm.declarative_base()):
+        __tablename__ = db.table
+        id, n = Column(Integer, primary_key=True), Column(Integer)
+
+    def create(port):
+        with orm.Session(sql.engine(port, "READ COMMITTED")) as session:
+            session.add(row := Row(id=len(db.counts()) + 1, n=7))
+            session.commit()
+            reload(session, row)
+
+    with LossyProxy(db.port, f"SELECT {db.table}".encode()) as proxy:
+        assert outcome(create, proxy.port) == "unsafe"
+    assert db.counts() == [0, 0, 7]
+
+
+def in_psycopg2s_block(port, statement):
+    with psycopg2.connect(sql.postgres_url(port)) as connection:
+        connection.cursor().execute(statement)
+
+
+def in_asyncpgs_block(port, statement):
+    async def main():
+        connection = await asyncpg.connect(sql.postgres_url(port))
+        async with connection.transaction():
+            await connection.execute(statement)
+        await connection.close()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("db", [sql.psycopg], indirect=True)
+@pytest.mark.parametrize("block", [in_psycopg2s_block, in_asyncpgs_block])
+def test_an_error_on_leaving_a_block_does_not_hide_the_real_one(db, block):
+    for statement, expected in ((f"select n from {db.table}", "retried"), (db.add(1), "unsafe")):
+        with LossyProxy(db.port, db.table.encode()) as proxy:
+            assert outcome(block, proxy.port, statement) == expected

@@ -327,6 +327,13 @@ def test_a_broken_error_body_frees_its_connection(client, server):
     assert client(PLAIN.replace(max_tries=5))("GET", server.url(f"{broken}," * 4 + "200")) == 200
 
 
+def test_a_throttle_whose_body_breaks_off_is_still_a_throttle(client, server, fake_clock):
+    broken = server.reply(429, b"9\r\nshort", {"Transfer-Encoding": "chunked", "Retry-After": "7"}, "close")
+    assert client(PLAIN.replace(max_tries=5))("POST", server.url(f"{broken}," * 4 + "200")) == 200
+    assert fake_clock.sleeps == [7] * 4
+    assert isinstance(caught(client(PLAIN), "POST", server.url(broken)), Exception)  # when the body is read
+
+
 def test_the_key_can_go_in_another_header(client, server):
     assert client(KEYED, key_header="X-Request-Key")("POST", url := server.url("drop,200")) == 200
     first, second = server.seen(url)

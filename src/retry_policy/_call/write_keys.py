@@ -21,7 +21,7 @@ _LONGEST_KEY = 512  # longer text is not searched for a key
 
 def first_that_must_not_repeat(write: Write, scopes: Sequence[Scope], key_used: bool, start: int = 0) -> int:
     """The place of the first of these calls, from `start` outwards, whose repeat would not key this write alike."""
-    if write.renews_key:
+    if write.ignores_our_key:
         return 0
     # A call's key is for that call to answer for. A request's key may be just the header that is in question.
     own_keys = {uuid for scope in scopes if not scope.target.is_request for uuid in _random_uuids(scope.key)}

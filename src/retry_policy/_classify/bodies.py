@@ -11,7 +11,9 @@ STATUSES = frozenset({403, 409, 429, 503})  # those whose bodies are looked at
 
 _NO_CREDIT = r"insufficient_quota|credit_balance_exhausted|(?:organization|project)_(?:spend|usage)_limit_exceeded"
 _DAILY_CODE = r"[a-z]PerDay|dailyLimitExceeded|\bquotaExceeded"
-_DAILY_WORDS = r"(?i)\bper[ -]day\b|\b(?:daily|monthly) (?:\w{1,20} ){0,2}(?:limit|quota|allowance)"
+_DAILY_WORDS = (
+    r"(?i)(?:\bper[ -]|calls ?/ ?)(?:day|month)\b|\b(?:daily|monthly) (?:\w{1,20} ){0,2}(?:limit|quota|allowance)"
+)
 _SHORTER_PERIOD = r"(?i)\bper[ -](?:min|sec)"
 _SOON = 60.0  # an allowance of a day that frees up within this is a rolling one, and worth waiting for
 
@@ -26,7 +28,9 @@ _WAITS = (
     rf"retry[_-]?(?:after|delay)[_-]?(?:in[_-]?)?(?P<unit>ms|seconds|secs|s)?{_QUOTE}[:=]{_QUOTE}"
     rf"(?P<wait>{_NUMBER}(?:{_UNIT})?)(?![-:0-9a-z])",
     rf"retry_delay ?\{{\s{{0,20}}seconds: (?P<wait>{_NUMBER})",  # a protocol buffer, printed
-    rf"(?:try again|retry) (?:in|after) (?P<wait>(?:{_NUMBER} ?{_UNIT} ?){{1,4}})",
+    rf"(?:(?:try again|retry|available|resets?) (?:in|after)|wait(?: for)?) (?:~|about )?"
+    rf"(?P<wait>(?:{_NUMBER} ?{_UNIT},? ?(?:and )?){{1,4}})",
+    rf"retry after (?P<wait>{_NUMBER})(?= ?(?:[\\\"',;)]|\.(?![0-9])|$))",
 )
 
 
@@ -51,7 +55,8 @@ def wait_in(body: str) -> float | None:
     waits = []
     for pattern in _WAITS:
         for found in re.finditer(pattern, body.lower()):
-            waits.append(hints.parse_retry_after(found["wait"] + (found.groupdict().get("unit") or "")))
+            wait = re.sub(",|and", "", found["wait"])
+            waits.append(hints.parse_retry_after(wait + (found.groupdict().get("unit") or "")))
     return max(filter(None, waits), default=None)
 
 

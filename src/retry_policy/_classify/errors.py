@@ -6,7 +6,7 @@ from .._errors import RetryPolicyError, TryAgain
 from .._runtime import chains, interrupts
 from .._runtime.clock import Clock
 from . import clients, probe, statuses, writes
-from .family import Family
+from .family import CUT_OFF, ErrorKind, Family
 from .verdict import LOST, NOT_APPLIED, Verdict, Write
 
 # Where a wrapper keeps the original when it is not the cause.
@@ -27,7 +27,9 @@ def read(error: BaseException, chain: list[BaseException], boundary: BaseExcepti
             _read_writes(chain[1:], boundary, clock, verdict, only_lost=verdict.effect is NOT_APPLIED)
             verdict.transient, verdict.status = True, None
         else:
-            _walk(error, boundary, clock, verdict)
+            while len(chain) > 1 and (kind := _classify(chain[0])[1]) and kind.aftermath:
+                chain = chain[1:]
+            _walk(chain[0], boundary, clock, verdict)
             _read_writes(chain, boundary, clock, verdict, only_lost=False)
         for link in chain[1:]:
             if isinstance(link, BaseExceptionGroup):
@@ -80,8 +82,7 @@ def _walk(error: Any, boundary: BaseException | None, clock: Clock, verdict: Ver
     """
     wrapped, explicit = False, True
     for _ in range(chains.MAX_LINKS):
-        family, kind = clients.classify(type(error))  # type: ignore[arg-type]
-        kind = family.kind_of(error, kind)
+        family, kind = _classify(error)
         # A broken download may carry its 200, which says less than the error's class does.
         lowest = 400 if kind else 100
         if (kind is None or kind.judged_by_status) and _read_status(error, family, lowest, clock, verdict):
@@ -104,6 +105,13 @@ def _walk(error: Any, boundary: BaseException | None, clock: Clock, verdict: Ver
         error = cause if explicit or not wrapped else chains.context_of(error)
         if error is None or error is boundary or (not explicit and writes.was_caught_by_the_program(error)):
             return
+
+
+def _classify(error: BaseException) -> tuple[Family, ErrorKind | None]:
+    family, kind = clients.classify(type(error))  # type: ignore[arg-type]
+    if type(error) is EOFError and writes.went_through_a_client(error):  # its socket ended, rather than a file
+        return family, CUT_OFF
+    return family, family.kind_of(error, kind)
 
 
 def _cause(error: BaseException, is_wrapper: bool) -> BaseException | None:
@@ -132,7 +140,7 @@ def take_advice(advice: TryAgain, verdict: Verdict, source: object) -> None:
     lost_a_write = any(write.effect is LOST for write in verdict.writes)
     if advice.applied:
         verdict.effect = LOST
-        keyed = [Write(LOST, write.key, write.renews_key, write.source) for write in verdict.writes]
+        keyed = [Write(LOST, write.key, write.ignores_our_key, write.source) for write in verdict.writes]
         verdict.writes = tuple(keyed or [Write(LOST, None, source=id(source))])
     elif advice.applied is False or (advice.throttled and not lost_a_write):
         verdict.effect, verdict.writes, verdict.in_a_service = NOT_APPLIED, (), False

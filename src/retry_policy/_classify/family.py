@@ -17,6 +17,7 @@ class ErrorKind(NamedTuple):
     wraps: bool = False  # an error further down the chain may know better
     judged_by_status: bool = True  # an error status that it carries knows better
     conflict: bool = False  # its transaction was rolled back, and may succeed if it is run again
+    aftermath: bool = False  # clean-up met a broken connection, so the error before it is the real failure
 
 
 FINAL = ErrorKind(False)
@@ -28,6 +29,7 @@ WRAPPER = ErrorKind(True, wraps=True)  # transient, unless what it wraps is fina
 SUSPECT = ErrorKind(False, wraps=True)  # final, unless what it wraps is transient
 OWN_ANSWER = ErrorKind(False, judged_by_status=False)  # a web route's reply to its own caller
 CONFLICT = ErrorKind(False, NOT_APPLIED, conflict=True)
+AFTERMATH = ErrorKind(False, aftermath=True)
 
 Path = tuple[str, ...]  # from an error or response to a fact. A step is an attribute or, in a dict, a key
 Frames = Sequence[tuple["Family", FrameType]]  # outermost first

@@ -26,7 +26,7 @@ class Request:
         self.methods: set[str] = set()
         self.write_if_cut_off = False  # no method is known, so it counts as a write if its reply is lost
         self.key: str | None = None
-        self.renews_key = False
+        self.ignores_our_key = False
         self.host: str | None = None
         self.redirected = False
         self.answered = False  # by a redirect that may say "done, look over there", unlike a 307 or 308

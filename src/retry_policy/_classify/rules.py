@@ -208,6 +208,8 @@ class Classifier:
         matched = not barred and not self._is_shut(verdict) and self.retry_on.match(None, verdict)
         # The predicate is spared what is retried anyway, such as a gateway's page where it expects JSON.
         answer = not matched and self.retry_if_result is not None and self.retry_if_result(value)
+        if matched and verdict.quota_spent:
+            answer = self._advice_on(value)
         if not (failed or listed or answer):
             return None
         verdict.retry = matched or (bool(answer) and not barred)
@@ -219,3 +221,12 @@ class Classifier:
             errors.take_advice(answer, verdict, value)
         verdict.polling = verdict.retry and not (matched and failed) and not verdict.throttled
         return verdict
+
+    def _advice_on(self, response: Any) -> TryAgain | None:
+        """A predicate may ask to wait for a spent quota. Most are written for good responses, and may fail on it."""
+        try:
+            answer = self.retry_if_result(response) if self.retry_if_result else None
+        except Exception as problem:
+            interrupts.do_not_swallow(problem)
+            return None
+        return answer if isinstance(answer, TryAgain) else None

@@ -7,7 +7,7 @@ from typing import Any
 from . import probe
 from .family import Family, Frames, functions
 from .request import Request
-from .verdict import NOT_APPLIED
+from .verdict import LOST, NOT_APPLIED
 
 
 class Service(Family):
@@ -16,11 +16,14 @@ class Service(Family):
     is_service = True
     connecting: frozenset[str] = frozenset({"connect"})  # a failure in these comes before anything is sent
     reading: frozenset[str] = frozenset()
+    after_a_write: frozenset[str] = frozenset()  # these read back what has just been committed
 
     def describe(self, request: Request, errors: Sequence[BaseException], frames: Frames) -> None:
-        request.to_a_service = True
+        request.to_a_service = request.ignores_our_key = True
         frames = [(family, frame) for family, frame in frames if family.is_service]
-        if not self.connecting.isdisjoint(functions(frames)):
+        if not self.after_a_write.isdisjoint(functions(frames)):
+            request.known_effect, request.write_if_cut_off = LOST, True
+        elif not self.connecting.isdisjoint(functions(frames)):
             request.known_effect = NOT_APPLIED
         else:
             request.write_if_cut_off = not self.is_read(errors, frames)
@@ -33,6 +36,7 @@ class SqlService(Service):
     """A SQL driver, or a library on top of one."""
 
     connecting = frozenset({"connect", "_connect", "_do_get", "_acquire", "getconn", "ensure_connection"})
+    after_a_write = frozenset({"_load_expired", "refresh", "refresh_from_db"})
 
     def is_read(self, errors: Sequence[BaseException], frames: Frames) -> bool:
         found: list[Any] = [probe.get(error, "cursor", "query") for error in errors]

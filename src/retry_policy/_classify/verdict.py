@@ -18,12 +18,12 @@ NOT_APPLIED, FAILED, LOST = Effect
 class Write:
     """A request that a repeat would apply again, unless the server knows it by a key."""
 
-    __slots__ = ("effect", "key", "renews_key", "source")
+    __slots__ = ("effect", "ignores_our_key", "key", "source")
 
-    def __init__(self, effect: Effect, key: str | None, renews_key: bool = False, source: int = 0) -> None:
+    def __init__(self, effect: Effect, key: str | None, ignores_our_key: bool = False, source: int = 0) -> None:
         self.effect = effect
         self.key = key  # the key header or token that it carried, if one was seen
-        self.renews_key = renews_key  # its SDK was given no key, so it makes up a new one each time
+        self.ignores_our_key = ignores_our_key  # it takes no key, or its SDK makes up a new one each time
         self.source = source  # the id of the error or response that shows it
 
 

@@ -19,7 +19,7 @@ def add_to(verdict: Verdict, request: Request, failure: Verdict) -> None:
     """Add a request to an attempt's verdict, given how that request failed."""
     effect = request.effect(failure)
     if request.is_write(failure):
-        verdict.writes += (Write(effect, request.key, request.renews_key, request.source),)
+        verdict.writes += (Write(effect, request.key, request.ignores_our_key, request.source),)
     if request.known_effect is not None and failure.transient and verdict.transient and not verdict.writes:
         verdict.effect = effect  # it was this request that made the attempt a transient failure
     else:

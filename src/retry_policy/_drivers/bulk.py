@@ -2,18 +2,16 @@
 
 import contextvars
 import dataclasses
-import inspect
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from typing import Any
 
 from .._call.run import Run
-from .._classify.responses import is_deferred
 from .._events import Failure, Outcome
 from .._runtime import interrupts, loops
 from .._runtime.waiting import TaskSignal
 from .binding import Binding
-from .functions import drive, drive_async
+from .functions import NeedsALoop, drive, drive_async, refuse_async_work
 
 # How far, per worker, the work may run ahead of the oldest unfinished item, so one backoff does not stall the rest.
 LOOKAHEAD = 8
@@ -42,13 +40,11 @@ class _Row:
 def _one(binding: Binding, item: Any) -> Outcome[Any, Any]:
     row = _Row(binding, item)
     try:
-        value = drive(row.run)
+        return row.returned(drive(row.run, refuse_async_work))
+    except NeedsALoop:
+        raise
     except Exception as error:
         return row.raised(error)
-    if is_deferred(value) and not inspect.isgenerator(value):
-        getattr(value, "close", bool)()
-        raise TypeError("map got a coroutine from its function: use amap")
-    return row.returned(value)
 
 
 def each(binding: Binding, items: Iterable[Any], concurrency: int) -> Generator[Outcome[Any, Any], None, None]:

@@ -1,7 +1,7 @@
 """The drivers for sync and async functions, and for plain functions that return their work undone."""
 
 import inspect
-from collections.abc import Awaitable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
@@ -19,13 +19,17 @@ _MAKES: dict[Kind, type] = {
 }
 
 
-def drive(run: Run) -> Any:
+class NeedsALoop(TypeError):
+    """`map` was given a function that turns out to be async."""
+
+
+def drive(run: Run, hand_over: Callable[[Run], Any] | None = None) -> Any:
     scope = run.scope
     while run.proceed():
         with run:
             run.attempt.value = scope.target.fn(*scope.args, **scope.kwargs)
         if type(run.attempt.value) not in plain_types and is_deferred(run.attempt.value):
-            return _hand_over(run)
+            return (hand_over or _hand_over)(run)
     return run.outcome()
 
 
@@ -80,6 +84,16 @@ def _hand_over(run: Run) -> Any:
     if plan.guards and kind is not Kind.GENERATOR:
         run.target.defers = type(work)
     return _deferred(run, type(work), work)
+
+
+def refuse_async_work(run: Run) -> Any:
+    """What `map` does in place of `_hand_over`, as its threads have no event loop."""
+    if inspect.isgenerator(work := run.attempt.value):
+        return _hand_over(run)
+    getattr(work, "close", bool)()
+    run.postpone(BLOCKING)
+    run.abandon(error := NeedsALoop("map got a coroutine from its function: use amap"))
+    raise error
 
 
 def _kind(work: type) -> Kind:

@@ -1,10 +1,11 @@
 """What all HTTP integrations share: a request, seen as a call."""
 
+import contextlib
 import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from .. import _scope, _validate
@@ -19,6 +20,7 @@ from .._drivers.binding import Binding
 from .._drivers.wrapper import for_requests
 from .._keys import random_key
 from .._policy import RetryPolicy
+from .._runtime import interrupts
 from .._scope import Scope
 
 KEY_HEADER = "Idempotency-Key"
@@ -179,16 +181,41 @@ def worth_reading(headers: Mapping[str, str]) -> bool:
     return "event-stream" not in headers.get("Content-Type", "").lower()
 
 
-def read_ahead(chunks: Iterator[bytes]) -> bytes:
-    """If this is no longer than `MAX_PEEK`, it is the whole body."""
-    start = bytearray()
-    while len(start) <= MAX_PEEK and (chunk := next(chunks, None)) is not None:
-        start += chunk
-    return bytes(start)
+class ReadAhead:
+    """The start of a body. If that is no longer than `MAX_PEEK`, and there is no `error`, it is the whole body.
 
+    A 429 is a throttle even if its body breaks off, so that error is kept for whoever reads the body.
+    """
 
-async def read_ahead_async(chunks: AsyncIterator[bytes]) -> bytes:
-    start = bytearray()
-    while len(start) <= MAX_PEEK and (chunk := await anext(chunks, None)) is not None:
-        start += chunk
-    return bytes(start)
+    def __init__(self, status: int) -> None:
+        self._status = status
+        self.start = b""
+        self.error: Exception | None = None
+
+    def read(self, chunks: Iterator[bytes]) -> Self:
+        with self._collecting() as start:
+            while len(start) <= MAX_PEEK and (chunk := next(chunks, None)) is not None:
+                start += chunk
+        return self
+
+    async def read_async(self, chunks: AsyncIterator[bytes]) -> Self:
+        with self._collecting() as start:
+            while len(start) <= MAX_PEEK and (chunk := await anext(chunks, None)) is not None:
+                start += chunk
+        return self
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[bytearray]:
+        start = bytearray()
+        try:
+            yield start
+        except Exception as error:
+            interrupts.do_not_swallow(error)
+            if self._status != 429:
+                raise
+            self.error = error
+        self.start = bytes(start)
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise self.error

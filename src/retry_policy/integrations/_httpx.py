@@ -9,7 +9,7 @@ from .._callables.bookmarks import Bookmark
 from .._callables.target import Kind
 from .._policy import RetryPolicy
 from .._validate import wrong_type
-from ._http import KEY_HEADER, Requests, cover, read_ahead, read_ahead_async, worth_reading
+from ._http import KEY_HEADER, ReadAhead, Requests, cover, worth_reading
 
 
 class _BodyBookmark(Bookmark):
@@ -33,15 +33,17 @@ class _BodyBookmark(Bookmark):
 class _Resumed:
     """A response's stream, of which the start has been read ahead."""
 
-    def __init__(self, start: bytes, rest: Any, stream: Any) -> None:
-        self._start, self._rest, self._stream = start, rest, stream
+    def __init__(self, ahead: ReadAhead, rest: Any, stream: Any) -> None:
+        self._ahead, self._rest, self._stream = ahead, rest, stream
 
     def __iter__(self) -> Iterator[bytes]:
-        yield self._start
+        yield self._ahead.start
+        self._ahead.raise_error()
         yield from self._rest
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        yield self._start
+        yield self._ahead.start
+        self._ahead.raise_error()
         async for chunk in self._rest:
             yield chunk
 
@@ -96,12 +98,12 @@ class _Requests(Requests):
             return _BodyBookmark(stream, super().mark(stream._stream, late))
         return super().mark(stream, late)
 
-    def keep_body(self, response: Any, start: bytes, rest: Any) -> None:
+    def keep_body(self, response: Any, ahead: ReadAhead, rest: Any) -> None:
         """Let the policy read the body, and leave the response unread for the client."""
         client = sys.modules[self.name]
-        response.stream = _resumed_class(client)(start, rest, response.stream)
+        response.stream = _resumed_class(client)(ahead, rest, response.stream)
         try:
-            response._retry_policy_body = client.Response(200, headers=response.headers, content=start).content
+            response._retry_policy_body = client.Response(200, headers=response.headers, content=ahead.start).content
         except client.DecodingError:
             pass
 
@@ -114,7 +116,7 @@ class _SyncRequests(_Requests):
     def peek(self, response: Any) -> Any:
         if worth_reading(response.headers) and not response.is_closed:
             try:
-                self.keep_body(response, read_ahead(chunks := iter(response.stream)), chunks)
+                self.keep_body(response, ReadAhead(response.status_code).read(chunks := iter(response.stream)), chunks)
             except BaseException:
                 response.close()
                 raise
@@ -129,7 +131,8 @@ class _AsyncRequests(_Requests):
     async def peek(self, response: Any) -> Any:
         if worth_reading(response.headers) and not response.is_closed:
             try:
-                self.keep_body(response, await read_ahead_async(chunks := aiter(response.stream)), chunks)
+                ahead = await ReadAhead(response.status_code).read_async(chunks := aiter(response.stream))
+                self.keep_body(response, ahead, chunks)
             except BaseException:
                 await response.aclose()
                 raise

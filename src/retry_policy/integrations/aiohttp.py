@@ -19,7 +19,7 @@ from aiohttp import (
 from .._callables.bookmarks import Bookmark
 from .._callables.target import Kind
 from .._policy import RetryPolicy
-from ._http import IDEMPOTENT_METHODS, KEY_HEADER, Requests, cover, read_ahead_async, worth_reading
+from ._http import IDEMPOTENT_METHODS, KEY_HEADER, ReadAhead, Requests, cover, worth_reading
 
 __all__ = ["retry_middleware"]
 
@@ -38,10 +38,11 @@ class _Requests(Requests):
         if worth_reading(response.headers):
             content = response.content
             try:
-                response._retry_policy_body = start = await read_ahead_async(content.iter_any())
+                ahead = await ReadAhead(response.status).read_async(content.iter_any())
             except BaseException:
                 response.close()
                 raise
+            response._retry_policy_body = start = ahead.start
             if start:  # what its unread_data() does, without the warning
                 content._buffer.appendleft(start)
                 content._size += len(start)

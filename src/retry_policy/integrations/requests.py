@@ -8,7 +8,7 @@ from requests.adapters import HTTPAdapter
 
 from .._callables.target import Kind
 from .._policy import RetryPolicy
-from ._http import KEY_HEADER, MAX_PEEK, Requests, cover, read_ahead, worth_reading
+from ._http import KEY_HEADER, MAX_PEEK, ReadAhead, Requests, cover, worth_reading
 
 __all__ = ["RetryAdapter"]
 
@@ -18,12 +18,13 @@ _IN_MEMORY = (type(None), bytes, str, bytearray)
 class _Resumed:
     """Stands in for the `raw` of a response, of which the start has been read ahead."""
 
-    def __init__(self, start: bytes, rest: Iterator[bytes], raw: Any) -> None:
-        self._buffer, self._rest = bytearray(start), rest
+    def __init__(self, ahead: ReadAhead, rest: Iterator[bytes], raw: Any) -> None:
+        self._ahead, self._buffer, self._rest = ahead, bytearray(ahead.start), rest
         self.close, self.release_conn = raw.close, raw.release_conn
         self._original_response = raw._original_response  # where requests looks for cookies
 
     def read(self, amt: int | None = None, decode_content: bool = True) -> bytes:
+        self._ahead.raise_error()
         while (amt is None or len(self._buffer) < amt) and (chunk := next(self._rest, None)) is not None:
             self._buffer += chunk
         data = bytes(self._buffer[:amt])
@@ -40,11 +41,11 @@ class _Requests(Requests):
 
     def peek(self, response: Any) -> Any:
         if worth_reading(response.headers):
-            start = read_ahead(chunks := response.iter_content(MAX_PEEK))
-            if len(start) <= MAX_PEEK:
-                response._content = start
+            ahead = ReadAhead(response.status_code).read(chunks := response.iter_content(MAX_PEEK))
+            if len(ahead.start) <= MAX_PEEK and ahead.error is None:
+                response._content = ahead.start
             else:
-                response.raw, response._retry_policy_body = _Resumed(start, chunks, response.raw), start
+                response.raw, response._retry_policy_body = _Resumed(ahead, chunks, response.raw), ahead.start
         return response
 
     def is_simple(self, request: Any) -> bool:

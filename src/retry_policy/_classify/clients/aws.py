@@ -30,12 +30,12 @@ def _code(error: Any) -> str:
 class Aws(Family):
     """An error's code says more than its status, which for a throttle is often 400."""
 
-    packages = ("botocore", "aiobotocore")
+    packages = ("botocore", "aiobotocore", "boto3", "s3transfer")
     client_classes = ("BaseClient",)
     errors = {
         CUT_OFF: "ReadTimeoutError ConnectionClosedError IncompleteReadError ResponseStreamingError",
         UNSENT: "EndpointConnectionError ConnectTimeoutError",
-        SUSPECT: "SSLError HTTPClientError",
+        SUSPECT: "SSLError HTTPClientError S3UploadFailedError",
         CONNECTING: "ProxyConnectionError",
     }
     status_paths = (("response", "ResponseMetadata", "HTTPStatusCode"),)
@@ -59,4 +59,4 @@ class Aws(Family):
             for member in probe.get(names, "operation_model", "idempotent_members") or ():
                 request.see("POST")
                 request.key = request.key or probe.get(names, "api_params", member)
-                request.renews_key = request.key is None
+                request.ignores_our_key = request.key is None

@@ -24,7 +24,10 @@ _IN_A_STREAM = {
     "timeout_error": 504,
     "overloaded_error": 529,
 }
-_NO_CREDIT = r"(?i)credit balance is too low|insufficient (?:balance|credits)|requires more credits"
+_NO_CREDIT = (
+    r"(?i)credit balance is too low|insufficient (?:balance|credits)|requires more credits|included credits"
+    r"|reached your specified .{0,20}usage limits"
+)
 _HTTP_PACKAGES = ("httpx", "httpcore", "aiohttp")
 
 
@@ -35,6 +38,7 @@ class Llm(Family):
     client_classes = ("BaseClient", "BaseSDK", "BaseCohere", "InferenceClient", "AsyncInferenceClient")
     errors = {CUT_OFF: "APITimeoutError InferenceTimeoutError", WRAPPER: "APIConnectionError"}
     header_paths = (("litellm_response_headers",),)
+    body_paths = (("body", "__dict__"), ("body", "__pydantic_extra__"))  # cohere parses it into a model
 
     def kind_of(self, error: Any, by_class: ErrorKind | None) -> ErrorKind | None:
         if type(error).__module__.startswith("litellm") and _hides_a_broken_exchange(error):
@@ -47,7 +51,7 @@ class Llm(Family):
             return 503
         if (status or 200) != 200:
             return status
-        code, kind = (probe.get(error, name) for name in ("code", "type"))
+        code, kind = (probe.get(error, name) or probe.get(error, "body", name) for name in ("code", "type"))
         in_digits = probe.as_status(int(code)) if str(code).isdecimal() and len(str(code)) == 3 else None  # gateways
         return _IN_A_STREAM.get(str(code)) or _IN_A_STREAM.get(str(kind)) or in_digits or status
 

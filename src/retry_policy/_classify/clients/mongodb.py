@@ -41,7 +41,8 @@ class MongoDb(Service):
     def kind_of(self, error: Any, by_class: ErrorKind | None) -> ErrorKind | None:
         labels = probe.get(error, "_error_labels") or ()
         code = probe.get(error, "code") or probe.get(error, "details", "code")
-        if "UnknownTransactionCommitResult" in labels:
+        batch_was_cut_off = type(probe.get(error, "error")).__name__ in ("AutoReconnect", "NetworkTimeout")
+        if batch_was_cut_off or "UnknownTransactionCommitResult" in labels:
             return CUT_OFF
         kind = UNSENT if code in _NOT_PRIMARY else CUT_OFF if code in _INTERRUPTED else by_class or FINAL
         return kind._replace(conflict="TransientTransactionError" in labels)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ..family import CONFLICT, CONNECTING, CUT_OFF, FINAL, UNSENT, ErrorKind
+from ..family import AFTERMATH, CONFLICT, CONNECTING, CUT_OFF, FINAL, UNSENT, ErrorKind
 from ..services import SqlService
 
 _CODES = {
+    0: AFTERMATH,  # the connection is closed already
     **dict.fromkeys([1205, 1213], CONFLICT),  # lock wait timeout, deadlock
     **dict.fromkeys([2002, 2003, 2005], CONNECTING),
     **dict.fromkeys([1040, 1203], UNSENT),  # too many connections

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from .. import probe
-from ..family import CONFLICT, CUT_OFF, FINAL, UNSENT, ErrorKind
+from ..family import AFTERMATH, CONFLICT, CUT_OFF, FINAL, UNSENT, ErrorKind
 from ..services import SqlService
 
 _SQLSTATES = {
@@ -34,6 +34,10 @@ class Postgres(SqlService):
     def kind_of(self, error: Any, by_class: ErrorKind | None) -> ErrorKind | None:
         if code := probe.get(error, "sqlstate") or probe.get(error, "pgcode"):
             return _SQLSTATES.get(code, FINAL)
+        if type(error).__name__ == "InterfaceError":
+            return AFTERMATH
+        if type(error).__name__ == "PoolError" and "exhausted" in str(error):
+            return UNSENT
         if by_class or type(error).__name__ not in ("OperationalError", "DatabaseError"):
             return by_class
         text = str(error)[: probe.MAX_BODY]

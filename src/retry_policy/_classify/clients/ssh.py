@@ -17,6 +17,8 @@ class Ssh(Service):
     reading = frozenset({"get", "getfo", "listdir", "listdir_attr", "stat", "lstat"})
 
     def kind_of(self, error: Any, by_class: ErrorKind | None) -> ErrorKind | None:
+        if re.match(r"Authentication (?:timeout|failed: transport shut down)", str(error)):
+            return UNSENT
         if type(error).__name__ != "SSHException":
             return by_class
         if re.match(r"Error reading SSH protocol banner|No existing session", str(error)):

@@ -29,4 +29,4 @@ class Stripe(Family):
         for names in seen:
             request.key = request.key or probe.get(names, "options", "idempotency_key")
             request.key = request.key or key_in(probe.get(names, "options", "headers"))
-        request.renews_key = request.key is None
+        request.ignores_our_key = request.key is None
