@@ -1,14 +1,14 @@
 import os
-import shutil
 import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from retry_policy.stores import MemoryStore, RedisStore, SQLiteStore
+from retry_policy.stores import MemoryStore, PostgresStore, RedisStore, SQLiteStore
 from tests.support.drivers import LOOPS
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
+from tests.support.servers import Postgres, program
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -31,8 +31,7 @@ def run(request):
 
 @pytest.fixture(scope="session")
 def needs_redis():
-    if not shutil.which("redis-server"):
-        (pytest.fail if os.environ.get("REQUIRE_REDIS") else pytest.skip)("redis-server is not installed")
+    program("redis-server")
 
 
 @pytest.fixture(scope="session")
@@ -41,9 +40,17 @@ def redis_url(needs_redis, tmp_path_factory):
         yield redis.url
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
+@pytest.fixture(scope="session")
+def postgres_server():
+    with Postgres("fsync=off", "deadlock_timeout=20ms") as server:
+        yield server
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
 def store(request, tmp_path):
-    if request.param == "redis":
+    if request.param == "postgres":
+        store = PostgresStore(request.getfixturevalue("postgres_server").empty_url())
+    elif request.param == "redis":
         store = RedisStore(request.getfixturevalue("redis_url"), prefix=uuid.uuid4().hex)
     else:
         store = SQLiteStore(tmp_path / "store.db") if request.param == "sqlite" else MemoryStore()

@@ -8,6 +8,8 @@ import pytest
 
 from retry_policy import PendingQueue, StoreError
 from retry_policy._cli import main
+from retry_policy.stores import PostgresStore
+from tests.support.shop import Shop
 
 APP = """
 import dataclasses, pathlib
@@ -77,6 +79,19 @@ def test_show_keeps_text_as_text(ids, cli):
     ]
 
 
+def test_selecting(ids, cli):
+    assert cli("list", "--reason", "MAX_TRIES", "--function", "send", "--in-doubt").endswith("2 parked\n")
+    assert cli("list", "--no-in-doubt") == "no pending calls\n"
+    assert "either ids" in cli("requeue", status=1) and "either ids" in cli("requeue", ids[0], "--in-doubt", status=1)
+    assert cli("requeue", "--function", "orders_app:send") == "requeued 2\n"
+    assert cli("requeue", "--reason", "final", "--json") == '{"requeued": 0}\n'
+
+
+def test_a_postgres_url(cli, postgres_server):
+    with PostgresStore(url := postgres_server.empty_url()) as store:
+        assert Shop(store, TimeoutError).park() in cli("list", store=url)
+
+
 def test_requeue_and_drop(ids, cli):
     assert cli("requeue", *ids) == f"requeued {ids[0]}\nrequeued {ids[1]}\n"
     assert json.loads(cli("drop", ids[0], "--json")) == {"dropped": ids[0]}
@@ -103,10 +118,10 @@ def test_every_goes_on_through_store_errors_until_interrupted(ids, cli, monkeypa
             raise KeyboardInterrupt
         return None
 
-    def replay(queue):
+    def replay(queue, **options):
         if not pauses:
             raise StoreError("down")
-        return real(queue)
+        return real(queue, **options)
 
     monkeypatch.setattr(time, "sleep", sleep), monkeypatch.setattr(PendingQueue, "replay", replay)
     assert cli("replay", "--import", "shop.orders_app", status=1) == "error: down\n"

@@ -21,7 +21,7 @@ PUBLIC = {
     "RetryPolicyError StoreError TRANSACTION_CONFLICT TRANSIENT TryAgain add_listener configure current_key "
     "exponential failure_of fixed "
     "key_from_args parse_retry_after policy_from random_key retry_policy time_left",
-    ".stores": "MemoryStore RedisStore SQLiteStore",
+    ".stores": "KEEP MemoryStore PostgresStore RedisStore Row SQLiteStore Space Store",
     ".testing": "FakeClock FakeResponse no_retries",
     ".integrations.aiohttp": "retry_middleware",
     ".integrations.httpx": "AsyncRetryTransport RetryTransport",

@@ -10,7 +10,6 @@ import pytest
 from retry_policy import (
     TRANSIENT,
     CircuitBreaker,
-    Ledger,
     RateLimiter,
     RetryPolicy,
     TryAgain,
@@ -87,7 +86,6 @@ def test_a_bad_value_names_its_option(option, values):
         (lambda: retry_policy(None), "callable"),
         (lambda: retry_policy(3, 4), "by name"),
         (lambda: retry_policy(ValueError), "retry_on="),
-        (lambda: retry_policy(ledger=Ledger(MemoryStore()), idempotent=True), "idempotent"),
         (lambda: retry_policy(max_time=1, on_attempt=print).call(3), "function to call"),
         (lambda: TryAgain("soon"), "after"),
     ],

@@ -9,16 +9,17 @@ import re
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from . import _validate
 from ._durable.queue import PendingQueue, queues
-from ._durable.view import PendingCall, Replayed
+from ._durable.view import PendingCall, Replayed, Selection
 from ._errors import RetryPolicyError, StoreError
 from ._runtime.logs import printable
 from ._storage.store import Store
-from .stores import RedisStore, SQLiteStore
+from .stores import PostgresStore, RedisStore, SQLiteStore
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "replay": "send the calls that are due",
     }.items():
         command = commands.add_parser(name, help=text, description=text.capitalize() + ".")
-        command.add_argument("--store", required=name != "replay", help="a SQLite file or a Redis URL")
+        command.add_argument("--store", required=name != "replay", help="a SQLite file, or a PostgreSQL or Redis URL")
         command.add_argument("--prefix", default="retry_policy", help="the RedisStore's prefix")
         command.add_argument("--queue", metavar="NAME", help="the queue's name, if it has one")
         command.add_argument("--json", action="store_true", help="print JSON")
@@ -53,9 +54,15 @@ def _parser() -> argparse.ArgumentParser:
                 required=True,
                 help="a module that defines the queue and its functions; may be repeated",
             )
+            command.add_argument("--concurrency", metavar="N", type=int, default=1, help="send this many at once")
             command.add_argument("--every", metavar="SECONDS", type=float, help="keep replaying, with this pause")
         elif name != "list":
-            command.add_argument("ids", metavar="ID", nargs="+")
+            command.add_argument("ids", metavar="ID", nargs="*" if name == "requeue" else "+")
+        if name in ("list", "requeue"):
+            command.add_argument("--reason", help="only calls with this reason")
+            command.add_argument("--function", help="only calls of this function, as module:name or just name")
+            doubt = "only calls that may have been applied, or only the others"
+            command.add_argument("--in-doubt", action=argparse.BooleanOptionalAction, help=doubt)
     return parser
 
 
@@ -78,18 +85,27 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _open(options: argparse.Namespace) -> Store:
+    if options.store.strip().lower().startswith("postgres") and "://" in options.store:
+        return PostgresStore(options.store)
     if "://" in options.store and not options.store.startswith("sqlite://"):
         return RedisStore(options.store, prefix=options.prefix)
     store = SQLiteStore(options.store.removeprefix("sqlite:///"))
     if options.command != "replay" and not os.path.exists(store.address):
         # Not echoed: it may be a URL, mistyped, with its password.
-        raise StoreError("--store names no file that exists, and is not a Redis URL")
+        raise StoreError("--store names no file that exists, and is not a PostgreSQL or Redis URL")
     return store
 
 
 def _manage(queue: PendingQueue, options: argparse.Namespace) -> None:
+    chosen = {name: getattr(options, name, None) for name in ("reason", "function", "in_doubt")}
+    selection = Selection(**chosen)
     if options.command == "list":
-        return _list(queue, options.json)
+        return _list(filter(selection, queue), options.json)
+    if bool(options.ids) != selection.is_everything:
+        raise ValueError("give either ids, or any of --reason, --function, --in-doubt and --no-in-doubt")
+    if not options.ids:
+        count = queue.requeue(**chosen)
+        return print(json.dumps({"requeued": count}) if options.json else f"requeued {count}")
     for id in options.ids:
         if options.command != "show":
             getattr(queue, options.command)(id)
@@ -112,8 +128,8 @@ def _fields(call: PendingCall, secrets: bool) -> dict[str, Any]:
     return fields | {"key": key, "arguments": arguments} if secrets else fields
 
 
-def _list(queue: PendingQueue, as_json: bool) -> None:
-    rows = (_fields(call, secrets=False) for call in queue)
+def _list(calls: Iterable[PendingCall], as_json: bool) -> None:
+    rows = (_fields(call, secrets=False) for call in calls)
     if as_json:
         return print(json.dumps(list(rows)))
     layout = "{id:24}  {state:7}  {created_at:25}  {replays:>7}  {function}  {why}"
@@ -151,7 +167,7 @@ def _replay(options: argparse.Namespace) -> None:
         counts = Counter(dataclasses.asdict(Replayed()))
         for queue in chosen:
             try:
-                counts.update(dataclasses.asdict(queue.replay()))
+                counts.update(dataclasses.asdict(queue.replay(concurrency=options.concurrency)))
             except StoreError as error:
                 if pause is None:
                     raise

@@ -68,6 +68,7 @@ class CallParked(RetryPolicyError):
     """
 
     id: str = ""
+    _reason: Reason = "inner_parked"
 
 
 class LedgerError(RetryPolicyError):
@@ -82,3 +83,5 @@ class LedgerError(RetryPolicyError):
 
 class StoreError(RetryPolicyError):
     """The store cannot be reached, read or written."""
+
+    _reason: Reason = "lease_lost"

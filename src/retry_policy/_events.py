@@ -20,6 +20,8 @@ Reason = Literal[
     "budget",
     "circuit_open",
     "lease_lost",
+    "inner_parked",
+    "unauthorized",
 ]
 BreakerState = Literal["closed", "open", "half_open"]
 

@@ -12,7 +12,7 @@ from ._callables.target import Kind, Target
 from ._drivers import bulk
 from ._drivers.binding import Binding, CallBinding
 from ._drivers.block import Block
-from ._drivers.decorate import by_instance, decorate, through_descriptors
+from ._drivers.decorate import decorate, through_descriptors, with_policy_of_instance
 from ._drivers.wrapper import for_call
 from ._events import Outcome
 from ._options.keywords import NamedOptions
@@ -147,4 +147,4 @@ def policy_from(attribute: str) -> Callable[[Decoratable], Decoratable]:
             raise TypeError(f"for policy_from, the instance's {attribute!r} must be a RetryPolicy, not {found}")
         return policy
 
-    return lambda fn: through_descriptors(fn, functools.partial(by_instance, policy_of))
+    return lambda fn: through_descriptors(fn, functools.partial(with_policy_of_instance, policy_of))

@@ -43,7 +43,7 @@ class Scope:
 
     __slots__ = (
         "args", "clock", "deadline", "given_uuids", "heard", "inner_keys", "key", "key_used", "kwargs", "link", "plan",
-        "spent_streams", "target",
+        "recorder", "spent_streams", "target",
     )  # fmt: skip
 
     def __init__(
@@ -67,6 +67,7 @@ class Scope:
         self.key_used = False  # whether this attempt has read its own key, or that of a call around it
         self.heard: list[int] | None = None  # how many inner calls have each `Standing`
         self.inner_keys: Any = None  # the keys derived for inner calls, at or under a keyed call
+        self.recorder: Any = None  # if the call has a ledger or a queue
         self.spent_streams: Any = None  # those that inner calls have used up
         self.given_uuids: set[str] | None = None  # found among the arguments, once somebody has looked
 
@@ -88,7 +89,8 @@ class Scope:
 
     def passes_on(self, standing: Standing) -> bool:
         """Whether the calls around this one need to hear what it has heard."""
-        if self.plan.ledger is not None:  # a repeat finds the ledger's entry, and does not reach the inner call
+        # A repeat finds the ledger's entry, and does not reach the inner call. It does if that is only a checkpoint.
+        if self.plan.ledger is not None and not self.plan.idempotent:
             return standing is UNFINISHED
         return not (standing is APPLIED and self.plan.idempotent)
 

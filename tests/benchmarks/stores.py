@@ -1,7 +1,8 @@
-"""Shared state, on SQLite and on a local Redis."""
+"""Shared state, on SQLite, and on a local Redis and PostgreSQL."""
 
 import asyncio
 import bisect
+import contextlib
 import logging
 import multiprocessing
 import sqlite3
@@ -16,17 +17,18 @@ import limits
 import pyrate_limiter
 
 from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, key_from_args, retry_policy
-from retry_policy.stores import RedisStore, SQLiteStore
-from tests.benchmarks.measure import best, loop_of, resident, table
+from retry_policy.stores import PostgresStore, RedisStore, SQLiteStore
+from tests.benchmarks.measure import best, loop_of, table
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
+from tests.support.servers import Postgres
 
 NO_LIMIT = 10**6
 fork = multiprocessing.get_context("fork")
 
 
 def opened(where):
-    return RedisStore(where) if "://" in where else SQLiteStore(where)
+    return {"redis": RedisStore, "postgresql": PostgresStore}.get(where.partition(":")[0], SQLiteStore)(where)
 
 
 def nothing(order=1):
@@ -53,12 +55,12 @@ def peer(where, name):
     return lambda: limiter.try_acquire("x")
 
 
-def in_processes(count, job):
+def in_processes(count, job, timeout=120):
     """Run `job(barrier)` in each, and return what they return."""
     barrier, results = fork.Barrier(count), fork.Queue()
     processes = [fork.Process(target=lambda: results.put(job(barrier))) for _ in range(count)]
     [process.start() for process in processes]
-    return [results.get(timeout=120) for _ in processes], [process.join() for process in processes]
+    return [results.get(timeout=timeout) for _ in processes], [process.join() for process in processes]
 
 
 def a_second(make, where, processes):
@@ -76,7 +78,7 @@ def a_second(make, where, processes):
 
 
 def permits(places):
-    for (title, where), rival in zip(places.items(), ["pyrate-limiter", "limits"], strict=True):
+    for (title, where), rival in zip(places.items(), ["pyrate-limiter", "limits"], strict=False):
         for processes in (1, 8):
             one, singly, other = (a_second(make, where, processes) for make in (ours, ours_singly, peer))
             yield f"{title}, {processes}", one, singly, rival, other, f"{one / other:.1f}x", f"{singly / other:.2f}x"
@@ -142,28 +144,12 @@ def recorded(places):
         once = retry_policy(ledger=Ledger(store), idempotency_key=key_from_args("order"))(nothing)
         loops[f"pending, {title}"] = loop_of(queued(nothing), {"id": 1, "cents": 500})
         loops[f"pending, {title}, async"] = loop_of(queued(async_nothing), {"id": 1, "cents": 500})
+        keyed = queued.replace(idempotency_key=key_from_args("order"))(nothing)
+        loops[f"pending with a key, {title}"] = loop_of(lambda keyed=keyed: keyed(uuid.uuid4().hex))
         loops[f"ledger, {title}"] = loop_of(lambda once=once: once(uuid.uuid4().hex))
         loops[f"breaker, {title}"] = loop_of(retry_policy(breaker=CircuitBreaker(name="b", store=store))(nothing))
     times = best(loops, seconds=0.1, rounds=7)
     return [(name, ns / 1000, f"{ns / times['two bare SQLite commits']:.2f}x") for name, ns in times.items()]
-
-
-def replays(places):
-    for title, where in places.items():
-        for count in (10_000, 100_000):
-            queue, down = PendingQueue(opened(where), name="replay"), [True]
-
-            @retry_policy(pending=queue, max_tries=1, fallback=id)
-            def send(order, down=down):
-                if down:
-                    raise ConnectionRefusedError
-
-            for order in range(count):
-                send(order)
-            down.clear()
-            start, before = time.perf_counter(), resident()
-            assert queue.replay().sent == count
-            yield f"{title}, {count:,}", f"{time.perf_counter() - start:.1f}", (resident() - before) / 1000
 
 
 async def longest_tick(where):
@@ -183,10 +169,15 @@ async def longest_tick(where):
     return longest * 1000
 
 
+@contextlib.contextmanager
+def all_stores():
+    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis, Postgres() as postgres:
+        yield {"SQLite": str(Path(folder, "store.db")), "Redis": redis.url, "PostgreSQL": postgres.url}
+
+
 def main():
     logging.disable()
-    with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as redis:
-        places = {"SQLite": str(Path(folder, "store.db")), "Redis": redis.url}
+    with all_stores() as places:
         header = [
             "Store, processes",
             "Permits a second",
@@ -198,8 +189,7 @@ def main():
         ]
         table(header, permits(places))
         table(["Sharing one limiter", "Limit a second", "Busiest second", "Time over least"], keeping_the_limit(places))
-        table(["A call that succeeds", "µs", "Over two commits"], recorded(places))
-        table(["Replay", "Seconds", "Growth in memory, kB"], replays(places))
+        table(["A recorded call", "µs", "Over two commits"], recorded(places))
         print(
             f"\nLongest 1 ms tick of a loop whose store is locked: {asyncio.run(longest_tick(places['SQLite'])):.1f} ms"
         )

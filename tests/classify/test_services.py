@@ -111,7 +111,9 @@ def test_a_charge_is_not_repeated_because_its_record_failed(server):
 
 def test_a_locked_sqlite_file(tmp_path):
     with contextlib.ExitStack() as stack:
-        ours, theirs = (stack.enter_context(contextlib.closing(sqlite3.connect(tmp_path / "db", 0))) for _ in "ab")
+        ours, theirs = (
+            stack.enter_context(contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=0))) for _ in "ab"
+        )
         theirs.execute("begin exclusive")
         assert "TRANSACTION_CONFLICT" in caught(retry_policy().call, ours.execute, "begin immediate").__notes__[0]
         assert outcome(ours.execute, "begin immediate", retry_on=TRANSACTION_CONFLICT, idempotent=False) == "retried"

@@ -13,9 +13,8 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MISTRAL_SDK_TELEMETRY="false", A
 
 
 @pytest.fixture(scope="session")
-def postgres():
-    with servers.postgres() as port:
-        yield port
+def postgres(postgres_server):
+    return postgres_server.port
 
 
 @pytest.fixture(scope="session")

@@ -14,10 +14,10 @@ import pytest
 
 from retry_policy import TRANSACTION_CONFLICT, TRANSIENT, current_key, failure_of, fixed, random_key, retry_policy
 from tests.clients import sql
-from tests.clients.servers import eventually
 from tests.support.lossy_proxy import LossyProxy
 from tests.support.outcomes import outcome
 from tests.support.script import caught
+from tests.support.servers import eventually
 
 BARE = retry_policy(backoff=fixed(0))
 tables = (f"table_{number}" for number in itertools.count())

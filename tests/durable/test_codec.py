@@ -8,8 +8,10 @@ import re
 import uuid
 from decimal import Decimal
 from pathlib import Path
+from typing import Generic, TypeVar
 from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -148,3 +150,42 @@ def test_what_is_refused():
         with pytest.raises(ValueError, match=limit):
             round_trip(value)
     assert round_trip(nested(64)) == nested(64)
+
+
+Item = TypeVar("Item")
+
+
+class Page(pydantic.BaseModel, Generic[Item], extra="allow"):
+    items: list[Item]
+    size: int = 10
+    _cursor: str = "start"
+
+    @pydantic.field_validator("size")
+    @classmethod
+    def doubled(cls, size):
+        return 2 * size
+
+
+def test_a_pydantic_model_comes_back_whole_and_is_not_validated_again():
+    page = Page[Page](items=[Page(items=[Decimal("1.0"), Line(1)], size=3)], unknown=b"x")
+    page._cursor = "next"
+    copy = round_trip(page)
+    assert (copy, type(copy), copy.model_fields_set) == (page, Page[Page], {"items", "unknown"})
+    assert (copy.items[0].size, copy._cursor, copy.unknown) == (6, "next", b"x")
+
+
+def test_a_pydantic_model_changes_as_a_dataclass_does():
+    def stored(**fields):
+        data = codec.Encoder().encode(Page[int](items=[1]))
+        data["v"][0][0], data["v"][1]["fields"] = "unloaded:Page[int]", fields
+        return data
+
+    assert codec.decode(stored(items=[1])) == Page(items=[1])
+    for fields, message in ({"items": [], "old": 1}, "no field old"), ({}, "a new field, items"):
+        with pytest.raises(codec.Changed, match=message):
+            codec.decode(stored(**fields))
+
+
+def test_a_secret_in_a_model_is_refused():
+    with pytest.raises(TypeError, match="SecretStr"):
+        round_trip(Page(items=[pydantic.SecretStr("hunter2")]))

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import re
 from contextvars import Context
 from decimal import Decimal
 
@@ -146,7 +147,7 @@ def test_with_a_queue_a_parked_call_and_its_repeat_run_once(store):
     queue, script = PendingQueue(store), Script(ConnectionRefusedError, ConnectionRefusedError, FakeResponse(200))
     pay = once(store, script, pending=queue, max_tries=1)
     assert type(caught(pay)) is type(caught(pay)) is CallParked
-    assert (queue.replay().sent, script.calls, queue.list()) == (2, 3, [])
+    assert (queue.replay().sent, script.calls, queue.list()) == (1, 3, [])
 
 
 def test_requeue_vouches_to_the_ledger_too(store):
@@ -227,3 +228,36 @@ def test_a_call_may_have_others_inside_it():
 def test_a_hasty_no_from_verify_leaves_the_outcome_unknown(store):
     caught(once(store, Script(TimeoutError), max_time=0.5, verify=lambda call: None))
     assert type(caught(once(store, Script("paid")))) is LedgerError
+
+
+def test_a_result_that_cannot_be_stored_is_logged_at_once(caplog):
+    once(MemoryStore(), Script({"response": FakeResponse(200)}))()
+    assert re.search(r"ERROR .*pay succeeded, but .* can't keep its result .*FakeResponse", caplog.text)
+
+
+class TestCheckpoint:
+    @pytest.mark.parametrize("step", [TimeoutError, KeyError, KeyboardInterrupt, FakeResponse(500), FakeResponse(200)])
+    def test_an_unknown_outcome_runs_again_and_a_result_is_kept(self, store, step):
+        pay = once(store, script := Script(step, "paid"), idempotent=True, max_tries=1)
+        with contextlib.suppress(BaseException):
+            pay()
+        assert (pay(), pay(), script.calls) == ("paid", "paid", 2)
+
+    def test_verify_is_still_asked(self, store):
+        caught(once(store, Script(KeyError), idempotent=True, verify=id))
+        assert once(store, Script("again"), idempotent=True, verify=Script(Applied("found")))() == "found"
+
+    def test_it_does_not_hide_an_inner_doubt_from_outer_calls(self):
+        inner = retry_policy(idempotent=False)(script := Script(TimeoutError))
+        caught(retry_policy(once(MemoryStore(), inner, idempotent=True)))
+        assert script.calls == 1
+
+
+def test_a_replay_that_waits_too_long_for_a_twin_stays_parked(store):
+    def attempt():
+        return (script(), Context().run(queue.replay).parked)
+
+    queue, script = PendingQueue(store), Script(ConnectionRefusedError, "paid")
+    caught(once(store, attempt, pending=queue, max_tries=1, max_time=5))
+    assert once(store, attempt)() == ("paid", 1)
+    assert (queue.replay().sent, script.calls) == (1, 2)

@@ -1,7 +1,9 @@
-"""Real processes, on SQLite and on a Redis that writes to disk."""
+"""Real processes, on SQLite, on a Redis that writes to disk, and on PostgreSQL with and without a pooler."""
 
+import contextlib
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -12,14 +14,15 @@ from types import SimpleNamespace
 import pytest
 
 from retry_policy import CircuitBreaker, PendingQueue
-from retry_policy.stores import RedisStore, SQLiteStore
+from retry_policy.stores import PostgresStore, RedisStore, SQLiteStore
 from tests.support.redis_server import RedisServer
 from tests.support.server import Handler, Server
+from tests.support.servers import Postgres
 
 SENDER = Path(__file__).parents[1] / "support" / "sender.py"
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres", "pgbouncer"])
 def world(request, tmp_path):
     def start(*arguments):
         environment = os.environ | {"STORE": where, "NOTES": str(notes)}
@@ -31,15 +34,20 @@ def world(request, tmp_path):
         with start(*arguments) as process:
             return process.wait()
 
-    notes, errors, redis, where = tmp_path / "notes", tmp_path / "errors", None, str(tmp_path / "store.db")
-    if request.param == "redis":
-        request.getfixturevalue("needs_redis")
-        redis = RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always").start()
-        request.addfinalizer(redis.kill)
-        where = redis.url
-    with RedisStore(where) if redis else SQLiteStore(where) as store:
+    notes, errors, server = tmp_path / "notes", tmp_path / "errors", None
+    with contextlib.ExitStack() as stack:
+        if request.param == "sqlite":
+            store = SQLiteStore(where := str(tmp_path / "store.db"))
+        elif request.param == "redis":
+            request.getfixturevalue("needs_redis")
+            server = stack.enter_context(RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always"))
+            store = RedisStore(where := server.url)
+        else:
+            server = stack.enter_context(Postgres("fsync=off"))
+            store = PostgresStore(where := server.url if request.param == "postgres" else server.behind_pgbouncer())
+        stack.enter_context(store)
         yield SimpleNamespace(
-            start=start, run=run, store=store, redis=redis, errors=errors, notes=lambda: notes.read_text().split()
+            start=start, run=run, store=store, server=server, errors=errors, notes=lambda: notes.read_text().split()
         )
 
 
@@ -65,8 +73,8 @@ def test_100_kills_lose_nothing_and_double_nothing(world):
         with world.start(1, "kill_senders", shop.base) as senders:
             for wave in map(int, senders.stdout):
                 shop.down = wave % 5 == 1
-                if wave == 12 and world.redis:
-                    world.redis.kill(), world.redis.start()
+                if wave == 12 and world.server:
+                    world.server.kill(), world.server.start()
         assert senders.returncode == 0, world.errors.read_text()
         queue, shop.flaky = PendingQueue(world.store), False
         recorded = {call.arguments["number"] for call in queue}
@@ -85,6 +93,29 @@ def test_a_killed_owners_work_is_not_rerun(world):
     world.run(1, "die"), world.run(1, "race")
     assert world.notes() == ["0"]
     assert "LedgerError: an earlier run with this key may have been applied" in world.errors.read_text()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("driver", ["map", "amap"])
+def test_a_bulk_job_resumes_and_pays_again_only_for_what_was_in_flight(world, driver, stop):
+    assert world.run(0, "bulk", driver, stop.value) == -stop
+    paid_first = len(world.notes())
+    assert world.run(0, "bulk", driver, 0) == 0, world.errors.read_text()
+    assert (100 <= paid_first < 200, set(map(int, world.notes()))) == (True, {*range(200)})
+    assert len(world.notes()) <= 200 + 4  # its concurrency
+
+
+def test_a_worker_thread_outlives_the_main_one(world):
+    assert (world.run(0, "outlive"), world.notes()) == (0, ["7"])
+
+
+def test_calls_that_are_cancelled_as_the_program_ends_are_parked(world):
+    assert world.run(0, "cancel_and_exit") == 0
+    assert Counter(call.reason for call in PendingQueue(world.store)) == {"interrupted": 50}
+
+
+def test_a_fork_among_busy_threads(world):
+    assert world.run(0, "fork_among_threads") == 0, world.errors.read_text()
 
 
 def test_4_processes_share_a_limiter(world):

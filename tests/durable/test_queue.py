@@ -1,7 +1,5 @@
 import asyncio
-import dataclasses
 import functools
-import json
 import pickle
 from decimal import Decimal
 
@@ -11,61 +9,19 @@ import requests
 
 from retry_policy import (
     Applied,
-    CallParked,
     CircuitBreaker,
     PendingQueue,
     RetryPolicyError,
     StoreError,
     configure,
-    current_key,
     failure_of,
-    fixed,
     retry_policy,
 )
 from retry_policy._durable import records
-from retry_policy._storage.store import Row
 from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeResponse
 from tests.support.script import Script, StatusError, caught
-
-
-class Shop:
-    def __init__(self, store, *steps, queue=None, **options):
-        self.queue, self.script, self.seen = PendingQueue(store, **queue or {}), Script(*steps), []
-        self.policy = retry_policy(**{"max_tries": 1, "backoff": fixed(1), "pending": self.queue} | options)
-
-        @self.policy
-        def send(order, /, *more, client=None, **rest):
-            self.seen.append((order, current_key()))
-            self.arguments = order, more, client, rest
-            return self.script()
-
-        @self.policy
-        async def asend(order):
-            await anyio.lowlevel.checkpoint()
-            return send.__wrapped__(order)
-
-        self.send, self.asend = send, asend
-
-    def park(self, *args, **kwargs):
-        error = caught(self.send, *args or [1], **kwargs)
-        assert type(error) is CallParked
-        return error.id
-
-    def replay(self, *args, **kwargs):
-        return dataclasses.astuple(self.queue.replay(*args, **kwargs))
-
-    def states(self):
-        return [(call.state, call.reason) for call in self.queue.list()]
-
-    def edit(self, id, change):
-        def step(value, now):
-            return Row(change if isinstance(change, str) else json.dumps(json.loads(value or "{}") | change), 0), None
-
-        self.queue._records.store.update(self.queue._records.space, id, step)
-
-
-SENT, PARKED, DEAD, SKIPPED, NOTHING = (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1), (0, 0, 0, 0)
+from tests.support.shop import DEAD, NOTHING, PARKED, SENT, SKIPPED, Shop
 
 
 @pytest.fixture(autouse=True)
@@ -248,11 +204,9 @@ def test_a_method():
         ({"state": "lost"}, "damaged"),
         ({"due": "soon"}, "damaged"),
         ({"key": None}, "damaged"),
-        ({"arguments": {"order": {"$": "pickle", "v": ""}}}, "damaged"),
-        ({"function": "os:system"}, "unknown_function"),
-        ({"function": "no.such.module:send"}, "unknown_function"),
-        ({"arguments": {}}, "signature"),
-        ({"arguments": {"order": {"$": "dataclass", "v": ["gone:Order", {}, {}]}}}, "signature"),
+        ({"arguments": {"order": {"$": "uuid", "v": ""}}}, "damaged"),
+        ({"policy": {"needs": 3}}, "damaged"),
+        ({"outer": 3}, "damaged"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -270,12 +224,20 @@ def test_a_bad_record_is_set_aside_and_does_not_block_the_rest(store, change, re
 
 
 @pytest.mark.parametrize(
-    "change", [{"function": "this:send"}, {"arguments": {"order": {"$": "enum", "v": ["this:E", "A"]}}}]
+    ("change", "advice"),
+    [
+        *[({"function": name}, "import its module") for name in ("this:send", "os:system", "no.such.module:send")],
+        ({"arguments": {}}, "the arguments don't fit"),
+        ({"arguments": {"order": {"$": "enum", "v": ["this:E", "A"]}}}, "its module is not imported"),
+        ({"arguments": {"order": {"$": "dataclass", "v": ["gone:Order", {}, {}]}}}, "is gone"),
+        ({"arguments": {"order": {"$": "pickle", "v": ""}}}, "not one that this release"),
+    ],
 )
-def test_a_record_of_a_module_that_is_not_imported_is_left_for_another_worker(store, change):
+def test_what_this_process_cannot_run_is_left_for_another(store, change, advice, caplog):
     shop = Shop(store, TimeoutError)
     shop.edit(shop.park(), change)
     assert (shop.replay(), shop.states()) == (SKIPPED, [("parked", "max_tries")])
+    assert advice in caplog.text
 
 
 def test_requeue_and_drop_refuse_what_they_cannot_do(store):
@@ -380,10 +342,10 @@ class TestLeases:
 class Flaky(MemoryStore):
     down = False
 
-    def update(self, *args):
+    def update_many(self, *args):
         if self.down:
             raise StoreError("down")
-        return super().update(*args)
+        return super().update_many(*args)
 
 
 @pytest.mark.parametrize("step", [1, TimeoutError])
@@ -400,6 +362,6 @@ def test_bad_values():
     for option, value in {"omit": 3, "max_replays": 0, "key_ttl": -1, "lease": 0, "name": ""}.items():
         with pytest.raises((TypeError, ValueError), match=option):
             PendingQueue(MemoryStore(), **{option: value})
-    for option, value in {"omitted": 3, "limit": 0}.items():
+    for option, value in {"omitted": 3, "limit": 0, "concurrency": 0, "every": 0}.items():
         with pytest.raises((TypeError, ValueError), match=option):
             PendingQueue(MemoryStore()).replay(**{option: value})

@@ -6,7 +6,8 @@ import contextvars
 import itertools
 import random
 import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import httpx
 
@@ -23,9 +24,8 @@ from retry_policy import (
     retry_policy,
 )
 from retry_policy.integrations.httpx import AsyncRetryTransport, RetryTransport
-from retry_policy.stores import MemoryStore
 from tests.simulation.programs import Call, Group, Read
-from tests.simulation.server import Server, answer
+from tests.simulation.server import answer
 
 PROVIDERS = {
     "none": None,
@@ -36,18 +36,6 @@ PROVIDERS = {
 }
 EXPECTED = (httpx.HTTPError, TimeoutError, RetryPolicyError, ExceptionGroup)
 REQUEST_PROVIDERS = PROVIDERS | {"args": key_from_args("url")}
-
-
-class InlineStore(MemoryStore):
-    """Works in the caller's thread, so that virtual time does not run ahead of it."""
-
-    def _submit(self, job):
-        future = Future()
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-        return future
 
 
 class Token:
@@ -65,19 +53,33 @@ def complete(coroutine):
     raise AssertionError("a sync program tried to suspend")
 
 
+@dataclass
+class Reports:
+    """What callers have been told."""
+
+    done: set = field(default_factory=set)  # of writes
+    parked: set = field(default_factory=set)  # of calls
+
+
 class Interpreter:
     """Each step returns the ids of the writes that it reports as done."""
 
-    def __init__(self, program, sleep):
-        self.program, self.sleep, self.is_async = program, sleep, program.is_async
-        self.server, self.stamps = Server(program), itertools.count()
-        store = InlineStore()
-        self.queue, self.ledger = PendingQueue(store, lease=0.05), Ledger(store, lease=0.05)
-        self.reported_done, self.reported_parked, self.left_behind = set(), set(), []
+    def __init__(self, program, delay, server, reports, store, lease):
+        self.program, self.delay, self.is_async = program, delay, program.is_async
+        self.server, self.reports, self.stamps, self.left_behind = server, reports, itertools.count(), []
+        self.queue, self.ledger = PendingQueue(store, lease=lease), Ledger(store, lease=lease)
         self.clients, self.policies, self.functions, self.tokens = {}, {}, {}, {}
-        for call in program.root.walk():
-            if isinstance(call, Call):
-                self.define(call)
+        for call in program.calls():
+            self.define(call)
+
+    def options(self, call):
+        return {}
+
+    def threads(self):
+        return ThreadPoolExecutor()
+
+    def receive(self, request):
+        return self.server.receive(request)
 
     def backoff(self, name):
         """No two waits are alike, so that the order of events never hangs on the order of the loop's turns."""
@@ -94,6 +96,7 @@ class Interpreter:
             pending=self.queue if call.pending else None,
             verify=(lambda _: self.verify(call)) if call.verify else None,
             fallback=(lambda _: self.fall_back(call)) if call.fallback else None,
+            **self.options(call),
         )
         self.tokens[call.id] = None if call.twin_of is None else Token(call)
 
@@ -116,7 +119,7 @@ class Interpreter:
 
     def fall_back(self, call):
         if call.pending:
-            self.reported_parked.add(call.id)
+            self.reports.parked.add(call.id)
         return []
 
     async def body(self, call):
@@ -126,7 +129,7 @@ class Interpreter:
             if isinstance(result, httpx.Response):
                 return result
             done += result
-        self.reported_done.update(done)
+        self.reports.done.update(done)
         return done
 
     async def step(self, step):
@@ -152,7 +155,7 @@ class Interpreter:
             done = await self.through_interface(call)
         except CallParked:
             if call.pending and not any(isinstance(step, Call) and step.pending for step in [*call.walk()][1:]):
-                self.reported_parked.add(call.id)
+                self.reports.parked.add(call.id)
             raise
         except EXPECTED:
             raise
@@ -161,8 +164,8 @@ class Interpreter:
             raise
         if isinstance(done, httpx.Response):
             done = done.raise_for_status() and call.writes()
-        self.reported_done.update(done)
-        self.server.confirm(call.writes() if call.is_keyed and call.id not in self.reported_parked else done)
+        self.reports.done.update(done)
+        self.server.confirm(call.writes() if call.is_keyed and call.id not in self.reports.parked else done)
         return done
 
     async def through_interface(self, call):
@@ -191,17 +194,18 @@ class Interpreter:
             if transport_key is not None:
                 provider, tries = REQUEST_PROVIDERS[transport_key], 4 if self.program.stable else 2
                 policy = retry_policy(max_tries=tries, backoff=self.backoff(name), idempotency_key=provider)
+                policy = policy.replace(**self.options(Call(name)))
                 transport = (AsyncRetryTransport if self.is_async else RetryTransport)(policy, transport)
             self.clients[name] = (httpx.AsyncClient if self.is_async else httpx.Client)(transport=transport)
         response = self.clients[name].request(method, f"http://127.0.0.1/{step.id}", **options)
         return await response if self.is_async else response
 
     def handle(self, request):
-        return answer(self.server.receive(request))
+        return answer(self.receive(request))
 
     async def handle_async(self, request):
-        fate = self.server.receive(request)
-        await self.sleep(fate.delay)
+        fate = self.receive(request)
+        await self.delay(fate.delay)
         return answer(fate)
 
     # The ways in which a group runs its steps.
@@ -215,7 +219,7 @@ class Interpreter:
         if self.is_async:
             results = await asyncio.gather(*map(self.step, steps), return_exceptions=True)
         else:
-            with ThreadPoolExecutor() as pool:
+            with self.threads() as pool:
                 futures = [pool.submit(context().run, complete, self.step(step)) for step in steps]
             results = [future.exception() or future.result() for future in futures]
         for result in results:
@@ -244,8 +248,8 @@ class Interpreter:
         self.left_behind += tasks
         return [write for result in await asyncio.gather(*tasks) for write in result]
 
-    async def main(self):
-        """Run the program, let the server recover, and replay. Returns whether the program succeeded."""
+    async def run_the_program(self):
+        """Returns whether it succeeded."""
         try:
             succeeded = set(await self.call(self.program.root)) == set(self.program.root.writes())
         except Exception:
@@ -255,7 +259,11 @@ class Interpreter:
             self.server.problems.append("a cancellation escaped from the call that caused it")
         if self.left_behind:
             await asyncio.gather(*self.left_behind, return_exceptions=True)
-        self.server.healthy = True
+        return succeeded
+
+    async def main(self):
+        """Run the program, let the server recover, and replay."""
+        succeeded, self.server.healthy = await self.run_the_program(), True
         for _ in range(3):  # a replayed call may park an inner one
             await self.queue.areplay() if self.is_async else self.queue.replay()
         return succeeded

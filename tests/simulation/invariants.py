@@ -3,9 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
+from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeClock
-from tests.simulation.interpreter import Interpreter, complete
+from tests.simulation.interpreter import Interpreter, Reports, complete
 from tests.simulation.programs import Call, grow
+from tests.simulation.server import Server
+from tests.simulation.workers import World
 from tests.support.virtual_loop import VirtualLoop
 
 
@@ -14,10 +17,11 @@ class Result:
     succeeded: bool
     requests: dict
     problems: list
+    story: list = ()  # what happened to the workers, and which records are left
 
 
 def run(program, sleep):
-    interpreter = Interpreter(program, sleep)
+    interpreter = Interpreter(program, sleep, Server(program), Reports(), MemoryStore(), lease=0.05)
     if program.is_async:
         with asyncio.Runner(loop_factory=VirtualLoop) as runner:
             succeeded = runner.run(interpreter.main())
@@ -30,16 +34,18 @@ def run(program, sleep):
     return Result(succeeded, dict(server.requests), problems)
 
 
-def lost_work(interpreter):
+def lost_work(interpreter, replays_met_faults=False):
     applied, records = interpreter.server.applied, interpreter.queue.list()
-    for write in sorted(interpreter.reported_done):
+    for write in sorted(interpreter.reports.done):
         if not applied[write]:
             yield f"the write {write} was reported done, and was never applied"
     # A call whose outcome is unknown is kept for a person instead.
     stuck = [record for record in records if record.state == "dead" or record.reason == "unverified"]
-    kept = {record.function.partition(":")[2] for record in stuck if record.in_doubt}
+    if replays_met_faults:  # it may have been refused for good, or be held up by a call that is kept
+        stuck += [record for record in records if record.replays]
+    kept = {record.function.partition(":")[2] for record in stuck if record.in_doubt or replays_met_faults}
     for call in interpreter.program.root.walk():
-        missing = call.id in interpreter.reported_parked and [write for write in needed(call) if not applied[write]]
+        missing = call.id in interpreter.reports.parked and [write for write in needed(call) if not applied[write]]
         if missing and f"call_{call.id}" not in kept:
             yield f"the call {call.id} was reported parked, and its writes {missing} were never applied"
 
@@ -64,5 +70,19 @@ def check(seed):
     return real
 
 
-def describe(seed, result):
-    return "\n".join([*result.problems, str(grow(seed)), f"faults met, by step: {result.requests}"])
+def check_on_workers(seed):
+    onlooker = (world := World(grow(seed, on_workers=True))).run()
+    problems = [*world.server.problems, *lost_work(onlooker, replays_met_faults=True), *died_waiting(world, onlooker)]
+    left = [(record.function.rpartition(":")[2], record.state, record.reason) for record in onlooker.queue]
+    return Result(not len(onlooker.queue), dict(world.server.requests), problems, [*world.story, *left])
+
+
+def died_waiting(world, onlooker):
+    for record in onlooker.queue:
+        if record.state == "dead" and int(record.function.rpartition("_")[2]) not in world.begun:
+            yield f"{record.function} is dead, and was still waiting for its turn"
+
+
+def describe(seed, result, on_workers=False):
+    facts = f"faults met, by step: {result.requests}", f"mishaps and records: {result.story}"
+    return "\n".join([*result.problems, str(grow(seed, on_workers)), *facts])

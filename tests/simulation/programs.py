@@ -65,6 +65,7 @@ class Call(Step):
     pending: bool = False
     verify: bool = False
     fallback: bool = False
+    limited: bool = False  # it waits for a rate limiter
     tries: int = 3
     timeout: float | None = None
     interface: str = "decorator"  # or "call", "block"
@@ -85,6 +86,9 @@ class Program:
     write_faults: float
     root: Call
 
+    def calls(self):
+        return [step for step in self.root.walk() if isinstance(step, Call)]
+
     def __str__(self):
         kind = f"{'async' if self.is_async else 'sync'}{', stable' if self.stable else ''}"
         return "\n".join([f"seed {self.seed} ({kind})", *self.root.lines()])
@@ -104,9 +108,9 @@ class Place:
 
 
 class Grower:
-    def __init__(self, seed):
-        self.dice, self.ids = random.Random(seed), itertools.count()
-        self.is_async, self.stable = self.chance(0.5), self.chance(0.15)
+    def __init__(self, seed, on_workers):
+        self.dice, self.ids, self.on_workers = random.Random(seed), itertools.count(), on_workers
+        self.is_async, self.stable = self.chance(0.5), self.chance(0.15) and not on_workers
 
     def chance(self, probability):
         return self.dice.random() < probability
@@ -116,6 +120,7 @@ class Grower:
         if not self.stable:
             call.verify, call.fallback = self.chance(0.15), self.chance(0.15)
             call.timeout = self.dice.uniform(0.5, 12) if self.is_async and self.chance(0.25) else None
+        call.limited = self.on_workers and self.chance(0.4)
         call.interface = self.dice.choice(["decorator", "decorator", "call", "block"])
         if call.ledger or call.pending or call.verify or call.fallback or call.key in STABLE_KEYS:
             call.interface = call.interface.replace("block", "decorator")
@@ -131,7 +136,7 @@ class Grower:
         call, write = Call(next(self.ids)), Write(next(self.ids), vouched=place.vouched)
         kinds = ["keyed", "keyed", "keyed", "unsafe", "unsafe", "ledger", *["bare"] * (not declared)]
         kind = "keyed" if place.only_stable else self.dice.choice(kinds)
-        call.pending = not self.stable and self.chance(0.2)
+        call.pending = not self.stable and self.chance(0.5 if self.on_workers else 0.2)
         if kind == "keyed":
             call.key, write.header = self.key(place), "current_key"
             if call.pending and call.key == "random" and self.chance(0.5):
@@ -170,15 +175,17 @@ class Grower:
     def outer(self, place):
         call = Call(next(self.ids), key=self.key(place) if self.chance(0.5) else "none")
         if not self.stable:
-            call.pending = self.chance(0.15) and (call.key != "none" or not place.only_stable or place.under_key)
+            share = 0.15 if not self.on_workers else 0.3 if place.depth else 0.7
+            call.pending = self.chance(share) and (call.key != "none" or not place.only_stable or place.under_key)
             if self.chance(0.2):
                 can_vouch = call.key in STABLE_KEYS or not call.is_keyed
                 call.idempotent = can_vouch and self.chance(0.6)
             elif self.chance(0.1):
                 call.ledger, call.key = True, self.dice.choice(STABLE_KEYS)
         keys_requests = call.key != "none" and call.idempotent is not False and not call.ledger
-        # A parked call with a key that repeats may run twice: once in the outer call's retry, and once in a replay.
+        # A parked call with a key that repeats may run twice: in another worker's replay, and in an outer retry.
         key_repeats = call.key in STABLE_KEYS or (call.key != "custom" and place.under_key)
+        may_run_twice = call.pending and place.depth > 0 and ((key_repeats and self.on_workers) or place.vouched)
         inside = replace(
             place,
             depth=place.depth + 1,
@@ -186,7 +193,7 @@ class Grower:
             keys_requests=keys_requests if call.is_keyed else place.keys_requests,
             vouched=place.vouched or call.idempotent is True,
             forgetful=place.forgetful or call.pending or not (call.is_keyed or place.under_key),
-            only_stable=place.only_stable or (call.pending and place.depth > 0 and (key_repeats or place.vouched)),
+            only_stable=place.only_stable or may_run_twice,
         )
         call.steps = [step for _ in range(self.dice.randint(1, 3)) for step in self.steps(inside)]
         if self.chance(0.8 if place.depth == 0 else 0.4):  # a failure after the writes is what tempts a repeat
@@ -226,8 +233,8 @@ class Grower:
         return group
 
 
-def grow(seed):
-    grower = Grower(seed)
+def grow(seed, on_workers=False):
+    grower = Grower(seed, on_workers)
     root = grower.outer(Place(only_stable=grower.stable))
     faults = grower.dice.choice([0.2, 0.4, 0.6]), grower.dice.choice([0.05, 0.25, 0.5])
     return Program(seed, grower.is_async, grower.stable, *faults, root)

@@ -29,6 +29,7 @@ class Server:
         self.requests = defaultdict(list)  # the fault that each request met, by step
         self.applied, self.confirmed = Counter(), Counter()
         self.owners, self.done, self.problems = {}, set(), []
+        self.excused = set()  # the writes that the manual says may now be applied twice
         dice = random.Random(f"{program.seed}/few")
         steps = [step.id for step in program.root.walk() if not step.steps]
         self.few_faults = {(dice.choice(steps), dice.randrange(2)) for _ in range(3)}
@@ -57,8 +58,8 @@ class Server:
             if key and self.owners.setdefault(key, step) != step:
                 self.problems.append(f"the writes {self.owners[key]} and {step} share a key")
             if fate.applies and step in self.writes and key not in self.done:
-                excused = self.writes[step].vouched and self.confirmed[step] == self.applied[step]
-                if self.applied[step] and not excused:
+                vouched = self.writes[step].vouched and self.confirmed[step] == self.applied[step]
+                if self.applied[step] and not (vouched or step in self.excused):
                     self.problems.append(f"the write {step} is applied twice")
                 self.applied[step] += 1
                 self.done |= {key} - {None}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from retry_policy import CircuitBreaker, CircuitOpenError, LimitError, RateLimiter, retry_policy
-from retry_policy._storage.store import KEEP, Row, Space
+from retry_policy.stores import KEEP, Row, Space
 from retry_policy.testing import FakeClock, FakeResponse
 from tests.support.script import Script, caught
 
@@ -47,6 +47,25 @@ def test_updates_are_atomic(store):
         assert sorted(pool.map(add, range(400))) == [*range(400)]
 
 
+@pytest.mark.parametrize("space", [PLAIN, INDEXED])
+def test_many_rows_at_once(store, space):
+    (
+        put(store, space, "kept", Row("1", 1)),
+        put(store, space, "gone", Row("2", 1)),
+        put(store, space, "old", Row("3", 1)),
+    )
+    changes = {"old": Row("4", 1), "kept": KEEP, "new": Row("5", 1), "gone": None, "none": None}
+    steps = {key: lambda value, now, change=change: (change, value) for key, change in changes.items()}
+    assert store.update_many(space, steps) == {"old": "3", "kept": "1", "new": None, "gone": "2", "none": None}
+    assert [put(store, space, key, KEEP) for key in changes] == ["4", "1", "5", None, None]
+
+
+def test_large_rows(store):
+    rows = {str(number): Row(str(number) * 3 * 2**20) for number in range(4)}
+    store.update_many(PLAIN, {key: lambda value, now, row=row: (row, None) for key, row in rows.items()})
+    assert all(put(store, PLAIN, key, None) == row.value for key, row in rows.items())
+
+
 def test_a_step_that_raises_changes_nothing(store):
     caught(store.update, PLAIN, "k", Script(KeyError))
     assert put(store, PLAIN, "k", KEEP) is None
@@ -57,6 +76,7 @@ def test_rows_expire(store):
         put(store, PLAIN, str(number), Row("x", ttl=0.001 if number else 600))
     assert any(put(store, PLAIN, "1099", KEEP) is None for _ in range(100_000))
     assert put(store, PLAIN, "0", KEEP) == "x"
+    assert [put(store, PLAIN, "1099", row) for row in (Row("again"), KEEP)] == [None, "again"]
 
 
 def test_its_time_is_epoch_time_and_it_reopens(store):

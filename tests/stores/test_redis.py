@@ -1,38 +1,19 @@
+import re
 import subprocess
 import sys
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 import redis
 
-from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, StoreError, key_from_args, retry_policy
+from retry_policy import CircuitBreaker, PendingQueue, RateLimiter, StoreError, retry_policy
 from retry_policy._storage.store import Row, Space
 from retry_policy.stores import RedisStore
 from tests.support.redis_server import RedisServer, free_port
 from tests.support.script import caught
-
-
-def send(order):
-    return order
-
-
-def everything(store):
-    return retry_policy(
-        idempotency_key=key_from_args("order"),
-        pending=PendingQueue(store),
-        ledger=Ledger(store),
-        limiter=RateLimiter(1000, name="api", store=store, by=lambda call: "hunter2"),
-        breaker=CircuitBreaker(name="api", store=store),
-    )
-
-
-def parks_and_replays(store):
-    policy = everything(store)
-    assert policy.call(send, 1) == 1
-    policy.breaker.trip(), caught(policy.call, send, 2), policy.breaker.reset()
-    policy.pending.requeue(policy.pending.list()[0].id)
-    return policy.pending.replay().sent == 1
+from tests.support.shop import Shop, everything, parks_and_replays, send
 
 
 @pytest.mark.parametrize("decode", [False, True])
@@ -95,6 +76,34 @@ def test_passwords_are_never_printed(needs_redis, tmp_path, caplog):
     ]
     assert "hunter2" not in repr(printed) + caplog.text
     assert "carries on" in caplog.text
+
+
+def test_a_full_server_refuses_new_calls_and_can_be_drained(needs_redis, tmp_path):
+    with RedisServer(tmp_path) as server, RedisStore(server.url) as store, redis.Redis.from_url(server.url) as admin:
+        shop = Shop(store, *[ConnectionRefusedError] * 20, 1)
+        [shop.park(order) for order in range(20)]
+        admin.config_set("maxmemory", 1)
+        assert "maxmemory" in str(caught(shop.send, "one too many"))
+        assert (shop.queue.replay(concurrency=5).sent, admin.dbsize()) == (20, 1)
+
+
+def test_the_rights_that_the_manual_lists_are_enough(needs_redis, tmp_path):
+    rights = re.search(r"ACL SETUSER \w+ on >\w+ (.*)", (Path(__file__).parents[2] / "docs/stores.md").read_text())[1]
+    with RedisServer(tmp_path) as server, redis.Redis.from_url(server.url) as admin:
+        admin.execute_command("ACL", "SETUSER", "app", "on", ">secret", *rights.split())
+        with RedisStore(f"redis://app:secret@127.0.0.1:{server.port}/1") as store:
+            assert parks_and_replays(store)
+
+
+@pytest.mark.parametrize("scheme", ["valkey", " Valkey", "REDIS"])
+def test_other_schemes(redis_url, scheme):
+    with RedisStore(redis_url.replace("redis", scheme), prefix=uuid.uuid4().hex) as store:
+        assert (store.address, parks_and_replays(store)) == (redis_url, True)
+
+
+def test_a_sentinels_store_goes_by_its_service():
+    client = redis.Sentinel([("127.0.0.1", free_port())]).master_for("orders", db=2, password="hunter2")
+    assert repr(RedisStore(client)) == "RedisStore('redis+sentinel://orders/2')"
 
 
 def test_without_the_extra():

@@ -165,3 +165,12 @@ def test_a_task_cancelled_on_its_way_to_the_store_leaves_nothing_held(tmp_path, 
         for policy in (retry_policy(breaker=breaker), retry_policy(**once)):
             asyncio.run(cancel(policy.acall(int)))
             assert any(works(policy) for _ in range(100_000))
+
+
+def test_commits_reach_the_disk_and_the_log_stays_small(tmp_path):
+    with SQLiteStore(tmp_path / "store.db") as store:
+        for number in range(400):
+            store.update(Space("s", durable=True), str(number), lambda value, now: (Row("x" * 100_000), None))
+        settings = "fullfsync", "synchronous", "wal_autocheckpoint"
+        assert [store._connections[True].execute(f"PRAGMA {name}").fetchone()[0] for name in settings] == [1, 2, 0]
+        assert (tmp_path / "store.db-wal").stat().st_size < 8e6 < 30e6 < (tmp_path / "store.db").stat().st_size

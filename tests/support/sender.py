@@ -1,7 +1,10 @@
 """An application, for tests to run in processes of their own. STORE says where its state is."""
 
+import asyncio
 import os
+import signal
 import sys
+import threading
 import time
 import urllib.request
 
@@ -18,10 +21,10 @@ from retry_policy import (
     key_from_args,
     retry_policy,
 )
-from retry_policy.stores import RedisStore, SQLiteStore
+from retry_policy.stores import PostgresStore, RedisStore, SQLiteStore
 
 where = os.environ["STORE"]
-store = RedisStore(where) if "://" in where else SQLiteStore(where)
+store = {"redis": RedisStore, "postgresql": PostgresStore}.get(where.partition(":")[0], SQLiteStore)(where)
 queue = PendingQueue(store, lease=0.3, max_replays=1000)
 
 
@@ -98,6 +101,66 @@ def race():
     assert [pay(number) for number in range(1000)] == [*range(1000)]
 
 
+def bulk(driver, stop):
+    """A job of paid calls, which gets the signal `stop` half-way."""
+
+    def summarize(row):
+        note(row)
+        if row == 120 and int(stop):
+            os.kill(os.getpid(), int(stop))
+        return f"summary {row}"
+
+    async def summarize_async(row):
+        await asyncio.sleep(0)
+        return summarize(row)
+
+    async def in_tasks():
+        return [each async for each in job.amap(summarize_async, range(200), concurrency=4)]
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a test runner in the background ignores it
+    job = retry_policy(ledger=Ledger(store, lease=0.3), idempotent=True, idempotency_key=key_from_args("row"))
+    outcomes = job.map(summarize, range(200), concurrency=4) if driver == "map" else asyncio.run(in_tasks())
+    assert [each.value for each in outcomes] == [f"summary {row}" for row in range(200)]
+
+
+@retry_policy(pending=queue, idempotency_key=key_from_args("number"))
+async def slow(number, seconds):
+    await asyncio.sleep(seconds)
+    return number
+
+
+def outlive():
+    threading.Thread(target=lambda: (threading.main_thread().join(), note(asyncio.run(slow(7, 0))))).start()
+
+
+def cancel_and_exit():
+    async def main():
+        tasks = [asyncio.create_task(slow(number, 60)) for number in range(50)]
+        await asyncio.sleep(0)
+        return tasks
+
+    len(queue), asyncio.run(main())
+
+
+def fork_among_threads():
+    def busy():
+        while not done:
+            policy.call(int), time.sleep(0.001)
+
+    def child():
+        signal.alarm(60), policy.call(int), asyncio.run(slow(os.getpid(), 0))
+
+    policy, done = retry_policy(pending=queue, name="forked"), False
+    policy.call(int), asyncio.run(slow(0, 0))  # an import that is under way does not survive a fork
+    threads = [threading.Thread(target=busy) for _ in range(3)]
+    try:
+        [thread.start() for thread in threads]
+        for _ in range(10):
+            in_processes(2, child)
+    finally:
+        done = True
+
+
 def paced():
     send = retry_policy(limiter=RateLimiter(50, per=1, name="api", store=store))(lambda: note(time.time()))
     for _ in range(20):
@@ -121,4 +184,5 @@ def probe():
 
 if __name__ == "__main__":
     count, job, *arguments = sys.argv[1:]
-    in_processes(int(count), globals()["race" if job == "die" else job], *arguments)
+    job = globals()["race" if job == "die" else job]
+    in_processes(int(count), job, *arguments) if int(count) else job(*arguments)

@@ -46,6 +46,7 @@ class Facts:
     verify: Answer | None = None  # None if the policy has no `verify`
     conflict: bool = False  # a transaction's, which the rules may not retry
     quota_spent: bool = False
+    park_for: Reason | None = None  # a pending call's failure that only a replay can get past
     inner_exhausted: bool = False  # and the policy does not retry that
     tries_left: bool = True
     hint: float = 0.0
@@ -111,6 +112,8 @@ _WHY: dict[Reason, str] = {
     "budget": "the retry budget is spent",
     "circuit_open": "the circuit breaker is open",
     "lease_lost": "the call's record could not be kept up, or another process took it over",
+    "inner_parked": "an inner call is parked, so this one waits in the queue too",
+    "unauthorized": "the replay got a 401, so its token may have expired",
 }
 
 
@@ -149,6 +152,8 @@ def danger_in(facts: Facts) -> Decision | None:
 
 
 def _limit_met(facts: Facts) -> Reason | None:
+    if facts.park_for:
+        return facts.park_for
     if facts.quota_spent:
         return "quota_spent"
     if facts.inner_exhausted:

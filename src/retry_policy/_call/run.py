@@ -3,7 +3,7 @@
     From        By          When                                                       To
     NEW         _open       it has its key, and is written down if it is durable       ADMITTING
                             an earlier call with this key left a doubt                 REVIEWING
-    ADMITTING   _admit      the guards let it in, and its uploads are rewound          READY
+    ADMITTING   _admit      it has its permits and leases, and its uploads are rewound READY
     READY       the driver  calls the function, inside `with run:`                     RUNNING, then TRIED
     TRIED       settle      the decision is to retry, or to verify after the backoff   WAITING
                             the decision is to verify at once                          REVIEWING
@@ -35,7 +35,7 @@ from .._callables.parameters import Args, Kwargs
 from .._callables.target import Target
 from .._classify import errors, responses
 from .._classify.verdict import LOST, NOT_APPLIED, Verdict
-from .._errors import RetryPolicyError, SpentStream, UnmatchedWrite
+from .._errors import RetryPolicyError, SpentStream, StoreError, UnmatchedWrite
 from .._events import Applied, Attempt, Call, Failure
 from .._guards.base import Report
 from .._guards.permits import Admission, Gate, Permits
@@ -72,6 +72,8 @@ NEW, ADMITTING, READY, RUNNING, TRIED, WAITING, SLEEPING, REVIEWING, DONE = Phas
 
 _HOPELESS = ("final", "unsafe", "spent_argument")  # no fallback, and no replay
 _LEFT_BEHIND = "the call was not retried, as a task that its failed attempt left running has begun an unsafe call"
+_OUTER_RECORD_LOST = "this call was not sent, as the record of a pending call around it could not be kept up"
+_LEAST_ALLOWANCE = 0.02
 _ROUNDING = 1e-6
 
 
@@ -85,7 +87,7 @@ class Run:
     """A call's state, from its first attempt to its last. Only its own methods change it."""
 
     __slots__ = (
-        "_attempts", "_began", "_call", "_error", "_gate", "_handling", "_permits", "_recorder", "_safety",
+        "_attempts", "_began", "_call", "_error", "_gate", "_handling", "_permits", "_safety",
         "_uploads", "_value", "attempt", "mode", "number", "on_failure", "phase", "plan", "replayed", "scope", "wait",
     )  # fmt: skip
 
@@ -112,7 +114,6 @@ class Run:
 
         # Each of these exists only if the call needs it.
         self._permits: Permits | None = None
-        self._recorder: Recorder | None = None
         self._uploads: uploads.Uploads | None = None
 
     @classmethod
@@ -143,6 +144,10 @@ class Run:
             scope = self.scope
             self._call = Call(scope.target.name, functools.partial(scope.target.arguments, scope.args, scope.kwargs))
         return self._call
+
+    @property
+    def _recorder(self) -> "Recorder | None":
+        return self.scope.recorder  # type: ignore[no-any-return]
 
     # What drivers use.
 
@@ -196,8 +201,8 @@ class Run:
         else:
             scope.next_attempt()
         self.attempt = attempt = AttemptState(scope.clock.monotonic())
-        if self._recorder is not None:
-            self._recorder.sending()
+        if scope.recorder is not None:
+            scope.recorder.sending()
         if self.mode.is_async and self.number > 1 and (loop := loops.current()):
             attempt.cancellations = loop.cancellations()
         if self.plan.attempt_timeout is not None:
@@ -262,18 +267,22 @@ class Run:
     # The steps. Each returns the next phase.
 
     async def _open(self) -> Phase:
+        key_may_repeat = False
         try:
-            self._prepare()
-        except (SpentStream, UnmatchedWrite) as refusal:
+            key_may_repeat = self._prepare()
+        except (SpentStream, StoreError, UnmatchedWrite) as refusal:
             self._error = refusal.with_traceback(None)
         if self._error is not None:
             decision = UNMATCHED_WRITE if isinstance(self._error, UnmatchedWrite) else stop_for("spent_argument")
             return await self._give_up(decision, self._error)
-        return await self._write_down() if self.plan.durable else ADMITTING
+        for outer, standing in self._safety.calls_at_risk():
+            if not await outer.recorder.expect(self.mode, standing):
+                raise StoreError(_OUTER_RECORD_LOST)  # a fallback must not answer, as this call is not kept either
+        return await self._write_down(key_may_repeat) if self.plan.durable else ADMITTING
 
-    def _prepare(self) -> None:
-        """All that can be refused before anything is sent or stored."""
-        plan, scope = self.plan, self.scope
+    def _prepare(self) -> bool:
+        """All that can be refused before anything is sent or stored. Returns whether another call may get this key."""
+        plan, scope, may_repeat = self.plan, self.scope, False
         target, around = scope.target, self._safety.scopes[1:]
         provider = target.provider(plan.idempotency_key, scope.args, around)
         if provider is None and not plan.durable:
@@ -287,26 +296,24 @@ class Run:
             scope.key = self.call.key = choice.key
             scope.args, scope.kwargs = target.with_key(scope.args, scope.kwargs, choice.key)
             self._safety.begin(choice.repeats, choice.derived)
+            may_repeat = choice.repeats or provider not in (None, keys.random_key)
         if plan.rewind or target.is_request:
             self._uploads = uploads.before_first_attempt(target, scope.args, scope.kwargs)
         if self._uploads is not None and around:
             self._uploads.refuse_if_left_spent(around)
         if plan.guards:
             self._permits = Permits(plan.guards, self.call, scope.clock, self._gate)
+        return may_repeat
 
-    async def _write_down(self) -> Phase:
-        plan, scope = self.plan, self.scope
-        recorder: Recorder = _module("._durable.recorder").Recorder(
-            self.call, scope.clock, plan.ledger, plan.pending, self.replayed
-        )
-        self._recorder = recorder
-        done = await recorder.open(
-            self.mode, scope.target, scope.args, scope.kwargs, self._deadline(), bool(plan.verify)
-        )
-        if done:
+    async def _write_down(self, key_may_repeat: bool) -> Phase:
+        scope = self.scope
+        recorder: Recorder = _module("._durable.recorder").Recorder(self.call, scope, self.replayed)
+        scope.recorder = recorder
+        if done := await recorder.open(self.mode, self._safety.scopes, key_may_repeat, self._deadline()):
             return await self._succeed(done.value)
-        if not recorder.doubt:
+        if not (recorder.doubt or recorder.inner):
             return ADMITTING
+        _scope.hear([scope], recorder.inner)
         # An earlier call, or a process that died, may have done the work. That is like a lost reply.
         self.attempt = AttemptState(self._began)
         self.attempt.error = recorder.unknown_outcome()
@@ -317,17 +324,24 @@ class Run:
         return REVIEWING
 
     async def _admit(self) -> Phase:
-        if self._permits is not None:
-            try:
-                await self._permits.admit(self.mode, self._deadline(), self.plan.max_retry_after)
-            except RetryPolicyError as error:
-                self._error = error.with_traceback(None)
-            if isinstance(self._error, RetryPolicyError):  # outside the handler, so that it is no error's context
-                return await self._give_up(stop_for(self._error._reason), self._error)
+        allowance = 0.0  # for a slow store. It grows, so that the call is sure to get through in the end
+        while True:
+            if (refusal := await self._get_permits()) is not None:
+                return await self._give_up(stop_for(refusal._reason), refusal)
+            if (recorder := self._recorder) is None:
+                break
+            admitted, allowance = self.scope.clock.monotonic(), max(allowance, recorder.usual_delay)
+            if not await recorder.begin(self.mode):
+                return await self._lose_the_lease()
+            delay = self.scope.clock.monotonic() - admitted
+            if self._permits is None or not self._permits.expire(delay - allowance):
+                break
+            # Permits that waited for the store together would all be used at once.
+            allowance = 2 * allowance + _LEAST_ALLOWANCE
+            if not await recorder.rest(self.mode, 0.0, recorder.inner):
+                return await self._lose_the_lease()
         if self.number == 0:  # the rest is only for a retry
             return READY
-        if self._recorder is not None and not await self._recorder.renew(self.mode, None):
-            return await self._give_up(stop_for("lease_lost"))
         # A task that the failed attempt left behind may have begun unsafe work since the decision.
         if self.scope.heard is not None and (danger := self._safety.inner_danger()):
             failure_is_gone = self.attempt is NO_ATTEMPT
@@ -335,6 +349,19 @@ class Run:
         if self._uploads is not None and not self._uploads.rewind():
             return await self._give_up(stop_for("spent_argument"))
         return READY
+
+    async def _get_permits(self) -> RetryPolicyError | None:
+        """The refusal is returned rather than raised, so that it is no other error's context."""
+        try:
+            if self._permits is not None:
+                await self._permits.admit(self.mode, self._deadline(), self.plan.max_retry_after)
+        except RetryPolicyError as error:
+            return error.with_traceback(None)
+        return None
+
+    async def _lose_the_lease(self) -> Phase:
+        decision = stop_for("lease_lost")
+        return await self._give_up(decision, None if self.number else StoreError(f"nothing was sent: {decision.why}"))
 
     async def settle(self) -> None:
         """Judge the attempt that has just ended, tell all who need to know, and move on."""
@@ -345,8 +372,10 @@ class Run:
             self.phase = await self._succeed(attempt.value, duration)
             return
         attempt.facts = facts = self._safety.weigh(verdict, attempt.carriers(failed_with))
-        if self._recorder is not None:
-            self._recorder.tried(verdict.effect is not NOT_APPLIED or danger_in(facts) is not None)
+        if (recorder := self._recorder) is not None:
+            recorder.tried(verdict.effect is not NOT_APPLIED or danger_in(facts) is not None)
+            if not facts.retryable and (reason := recorder.reason_to_park(verdict, failed_with)):
+                facts.retryable, facts.park_for = True, reason
         if len(failed_with) > 1:
             attempt.raise_buried_interrupt(verdict, failed_with)
         record = self._record(duration)
@@ -376,8 +405,8 @@ class Run:
     async def _rest(self) -> Phase:
         plan, attempt = self.plan, self.attempt
         assert attempt.facts is not None and attempt.verdict is not None
-        if self._recorder is not None and not await self._recorder.renew(self.mode, self.wait):
-            return await self._give_up(stop_for("lease_lost"))
+        if self._recorder is not None and not await self._recorder.rest(self.mode, self.wait, self.scope.worst_heard()):
+            return await self._lose_the_lease()
         if plan.verify is not None and decide(attempt.facts).reason is not None:
             return SLEEPING  # no retry will follow, so this failure may be the call's answer, and stays whole
         if attempt.verdict.response is not None:
@@ -412,6 +441,7 @@ class Run:
                 facts.inner = self.scope.worst_heard()
                 if self._recorder is not None:
                     self._recorder.doubt = danger_in(facts) is not None
+                    self._recorder.inner = min(self._recorder.inner, facts.inner)
             if self.number and decision.action == "verify":  # verify may be slow
                 facts.time_left = _scope.remaining(self._safety.scopes) + _ROUNDING
             decision = decide(facts)

@@ -10,7 +10,7 @@ A call is safe to repeat from outside unless the first of these that applies say
     it made a write that a repeat would not key alike   not safe
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _scope
@@ -55,6 +55,17 @@ class Safety:
             self._warn(write_keys.first_that_must_not_repeat(write, self.scopes, key_used=False))
         self._inner_key = inner_key
         self._counts_500s = self._first_warned is not None or inner_key is not None
+
+    def calls_at_risk(self) -> Iterator[tuple[Scope, Standing]]:
+        """The outer calls whose replay could double this one, and what they must then assume of it."""
+        standing = IN_DOUBT if self.scopes[0].plan.pending is None else UNFINISHED
+        for place, scope in enumerate(self.scopes[1:] if self._first_warned else (), 1):
+            if standing is IN_DOUBT and scope.plan.idempotent:
+                break
+            if self._first_warned is not None and place >= self._first_warned and scope.recorder is not None:
+                yield scope, standing
+            if not scope.passes_on(standing):
+                break
 
     def set_running(self, running: bool) -> None:
         """Take the warning back while the call's coroutine has yet to start, and give it again when that does."""

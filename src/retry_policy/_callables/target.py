@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from inspect import Parameter
 from types import CoroutineType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._classify.verdict import Write
 from .._events import Call
@@ -177,3 +177,13 @@ class Target:
 
     def host(self, args: Args) -> str | None:
         return None
+
+
+class Method(NamedTuple):
+    """One that `policy_from` has decorated. Its policy is not known until there is an instance."""
+
+    target: Target
+    bind: Callable[[Args], object]  # applies the policy of the instance among these arguments
+
+
+by_instance: dict[str, Method] = {}  # by `module:name`, for a replay to find

@@ -41,13 +41,13 @@ class Binding:
         plan.check(self.target.kind)
         self.target.check(plan.options)
         if plan.pending is not None:
-            plan.pending._check(self.target)
+            plan.pending._senders.check(self.target)
 
     def bind(self, plan: Plan) -> None:
         if plan.guards or plan.durable:
             self.target.look_through_wrappers()
         if plan.pending is not None:
-            plan.pending._register(self.target, functools.partial(_resend, plan, self.target), plan.clock)
+            plan.pending._register(self.target, plan, functools.partial(_resend, plan, self.target))
         with ambient.lock:
             self.plan, self.setup = plan, None
 
@@ -105,7 +105,9 @@ class CallBinding(Binding):
         return super().start(target, args, kwargs)
 
 
-def _resend(plan: Plan, target: Target, args: Args, kwargs: Kwargs, lease: "Lease") -> Any:
+def _resend(plan: Plan, target: Target, args: Args, kwargs: Kwargs, lease: "Lease", idempotent: bool | None) -> Any:
+    if idempotent is not plan.idempotent:  # the policy that parked the call was more careful
+        plan = Plan({**plan.options, "idempotent": idempotent})
     run = Run.start(plan, target, args, kwargs, AWAITING if target.is_awaited else BLOCKING)
     run.replayed = lease
     return drive_async(run) if target.is_awaited else drive(run)

@@ -9,8 +9,9 @@ from typing import Any
 
 from .._call.run import Run
 from .._callables.parameters import Args, Kwargs
-from .._callables.target import Kind, Target, kind_of
+from .._callables.target import Kind, Method, Target, by_instance, kind_of
 from .._options.plan import Plan
+from .._runtime.names import full_name
 from . import generators
 from .binding import Binding
 from .wrapper import for_function
@@ -102,9 +103,11 @@ class _Unbinding(functools.partial[Any]):
         return f"<{Target(self._recipe[1][0]).name} with {self._recipe[0]!r}>"
 
 
-def by_instance(policy_of: Callable[[Args], Any], fn: Any) -> Any:
+def with_policy_of_instance(policy_of: Callable[[Args], Any], fn: Any) -> Any:
     """A method whose policy is looked up at each call."""
     kind = kind_of(fn)
+    target = Target(fn, kind)
+    by_instance[full_name(fn, ":")] = Method(target, lambda args: Binding(policy_of(args)._declared, target))
 
     def method(*args: Any, **kwargs: Any) -> Any:
         return policy_of(args).call(fn, *args, **kwargs)
@@ -113,7 +116,7 @@ def by_instance(policy_of: Callable[[Args], Any], fn: Any) -> Any:
         return await policy_of(args).acall(fn, *args, **kwargs)
 
     def start(args: Args, kwargs: Kwargs) -> Run:
-        return Binding(policy_of(args)._declared, target := Target(fn, kind)).start(target, args, kwargs)
+        return Binding(policy_of(args)._declared, target).start(target, args, kwargs)
 
     wrapper = {Kind.FUNCTION: method, Kind.COROUTINE: async_method}.get(kind) or wrap_generator(kind, start)
     return functools.wraps(fn)(wrapper)

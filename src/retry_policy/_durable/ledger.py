@@ -1,22 +1,22 @@
 """The ledger, which runs each key once."""
 
-import functools
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
 from .. import _validate
 from .._errors import LedgerError
-from .._events import Applied, Call
+from .._events import Applied, Call, Reason
 from .._runtime.ambient import ambient
 from .._runtime.clock import Clock
-from .._runtime.logs import logger
-from .._runtime.waiting import Mode
+from .._runtime.logs import logger, printable
+from .._runtime.waiting import BLOCKING, Mode
 from .._storage import codec
 from .._storage.store import Store
 from .leases import Lease, RecordSet
-from .records import Record
+from .records import Event, Move, Record, in_doubt
 
-_FIRST_POLL, _SLOWEST_POLL = 0.002, 0.25
+_RETURN_DATA = "return plain data such as response.json()"
 UNKNOWN = (
     "an earlier run with this key may have been applied, so it is not run again: "
     "give the policy verify=, or check by hand and call ledger.forget(error.key)"
@@ -25,6 +25,8 @@ UNKNOWN = (
 
 class Ledger:
     """Run each key once, across threads, processes and restarts. For APIs that take no idempotency key.
+
+    With `idempotent=True` it is a checkpoint: a finished key returns its result, and an unknown outcome runs again.
 
     Args:
         store: Where the entries are kept.
@@ -46,66 +48,74 @@ class Ledger:
 
     def forget(self, key: str) -> bool:
         """Let a key run again. Returns whether there was an entry. Refuses one that is running."""
-        move = self._records.send(_row_key(_validate.text("key", key)), "drop", ambient.clock)
+        step = self._records.step(Event("drop", {}))
+        move = self._records.send(BLOCKING, _row_key(_validate.text("key", key)), step, ambient.clock).result()
         if move.state == "running":
             raise LedgerError("this key is running now")
         return move.moved
 
-    def _lease(self, call: Call, clock: Clock) -> tuple[Lease, Record]:
-        arguments = {name: value for name, value in call.arguments.items() if name != "idempotency_key"}
-        identity = {"function": call.name, "fingerprint": codec.digest(codec.canonical(arguments, []))}
-        return Lease(self._records, _row_key(str(call.key)), clock), identity
+    def _lease(self, call: Call, clock: Clock) -> Lease:
+        return Lease(self._records, _row_key(str(call.key)), clock)
 
     async def _enter(
-        self, lease: Lease, identity: Record, mode: Mode, deadline: float, verifies: bool
+        self, lease: Lease, call: Call, plan: Any, mode: Mode, deadline: float, vouched: bool
     ) -> Record | None:
         """Take the key's entry, waiting while a twin has it. Returns the entry instead if the work is done."""
-        event, poll = "start", _FIRST_POLL
-        while move := await mode.offload(self._records.store._submit, functools.partial(lease.take, event, **identity)):
+        arguments = {name: value for name, value in call.arguments.items() if name != "idempotency_key"}
+        identity = {"function": call.name, "fingerprint": codec.digest(codec.canonical(arguments, []))}
+        # With nothing more to wait for, the attempt follows at once, and needs no write of its own.
+        fields = identity | {"busy": not plan.guards and plan.pending is None}
+        may_resolve_doubt = vouched or plan.verify is not None or plan.idempotent
+        event = "start"
+        while not (move := await lease.hold(mode, event, fields)).moved:
             record, event = move.record, "start"
-            if move.moved:
-                break
             if move.state == "damaged":
-                raise LedgerError(f"this key's entry is damaged, and {UNKNOWN}")
+                raise refusal(f"this key's entry is damaged, and {UNKNOWN}", call, "unsafe")
             if record and any(record.get(name) != value for name, value in identity.items()):
-                raise LedgerError("this key has been used for another function, or with other arguments")
-            if move.state == "done":
+                raise refusal("this key has been used for another function, or with other arguments", call)
+            if move.state == "done" and ("result" in record or not plan.idempotent):
                 return record
-            if move.state == "running":
-                if lease.clock.monotonic() + poll > deadline:
-                    raise LedgerError("another call with this key is still running, and max_time is up")
-                await mode.sleep(lease.clock, poll)
-                poll = min(2 * poll, _SLOWEST_POLL)
-            elif record and not verifies and (record.get("doubt") or record.get("busy")):
-                raise LedgerError(UNKNOWN)
+            if move.state == "done":  # a checkpoint with no result to give
+                event = "redo"
+            elif move.state == "running":
+                if not await lease.wait_for_twin(mode, deadline):
+                    raise refusal("another call with this key is still running, and max_time is up", call, "max_time")
+            elif in_doubt(move.state, record) and not may_resolve_doubt:
+                raise refusal(UNKNOWN, call, "unsafe")
             elif record:
                 event = "reopen"
         return None
 
-    def _record(self, lease: Lease, value: Any) -> None:
+    def _record(self, mode: Mode, lease: Lease, value: Any) -> Future[Move]:
+        identity = {name: lease.record[name] for name in ("function", "fingerprint")}
         try:
             outcome = {"result": codec.Encoder().encode(value)}
             codec.dumps(outcome)
-        except Exception:
+        except Exception as error:
             outcome = {"unstored": type(value).__name__}
-            logger.warning("%r can't store a %s, so a repeat will raise LedgerError", self, type(value).__name__)
-        identity = {name: lease.record[name] for name in ("function", "fingerprint")}
-        lease.end("record", self._ttl, **identity, **outcome)
+            why = error if type(error) in (TypeError, ValueError) else type(error).__name__
+            name = printable(identity["function"])
+            logger.error("%s succeeded, but %r can't keep its result (%s): %s", name, self, why, _RETURN_DATA)
+        return lease.end(mode, "record", self._ttl, **identity, **outcome)
 
     def __repr__(self) -> str:
         return f"Ledger({self._records.store!r}, name={self._records.name!r})"
 
 
-def recorded_result(record: Record) -> Applied:
+def refusal(message: str, call: Call, reason: Reason = "final") -> LedgerError:
+    error = LedgerError(message)
+    error.key, error._reason = call.key, reason
+    return error
+
+
+def recorded_result(record: Record, call: Call) -> Applied:
     if "result" not in record:
-        raise LedgerError(
-            f"this key has run already, but its result, a {record.get('unstored')}, could not be stored: "
-            "return plain data such as response.json()"
-        )
+        result = f"its result, a {record.get('unstored')}, could not be stored"
+        raise refusal(f"this key has run already, but {result}: {_RETURN_DATA}", call)
     try:
         return Applied(codec.decode(record["result"]))
     except Exception as error:
-        raise LedgerError("this key has run already, but its stored result can't be read") from error
+        raise refusal("this key has run already, but its stored result can't be read", call) from error
 
 
 def _row_key(key: str) -> str:

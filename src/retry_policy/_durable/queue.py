@@ -2,13 +2,9 @@
 
 import builtins
 import math
-import os
-import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import timedelta
-from functools import partial
-from types import FunctionType
 from typing import Any
 
 from .. import _validate
@@ -19,15 +15,23 @@ from .._runtime.ambient import ambient
 from .._runtime.clock import Clock
 from .._runtime.logs import logger, printable
 from .._runtime.names import full_name
-from .._runtime.waiting import AWAITING, BLOCKING, complete
+from .._runtime.waiting import AWAITING, BLOCKING
 from .._storage import codec
-from .._storage.store import Store
-from .leases import Lease, RecordSet
-from .records import Move, Record
-from .replay import PAGE, Replay, Sender
-from .view import PendingCall, Replayed, view
+from .._storage.store import KEEP, Change, Store
+from .ids import Ids
+from .leases import RecordSet
+from .records import Event, Move, Record
+from .replay import PAGE, Replay
+from .senders import Sender, Senders, summary
+from .view import PendingCall, Replayed, Selection, view
 
 Omitted = Mapping[str, Any] | Callable[[PendingCall], Mapping[str, Any]] | None
+
+_LOOK = Event("look", {})
+_DROP = Event("drop", {})
+# A person has vouched for the call, so all that spoke against sending it is forgotten.
+_FORGOTTEN = {"replays": 0, "excused": 0, "doubt": False, "busy": False, "inner": 0, "policy": None, "detail": None}
+_REQUEUE = Event("requeue", {**_FORGOTTEN, "reason": "requeued"})
 
 queues: weakref.WeakSet["PendingQueue"] = weakref.WeakSet()  # for the command line to find
 
@@ -57,46 +61,85 @@ class PendingQueue:
         if not isinstance(omit, Collection):
             raise _validate.wrong_type("omit", "names of parameters", omit)
         self._records = RecordSet(store, "pending", name, lease)
+        self._ids = Ids(store, name)
         self._omit = [_validate.text("each name in omit", name) for name in ([omit] if isinstance(omit, str) else omit)]
         self._max_replays = _validate.count("max_replays", max_replays)
         self._key_ttl = _validate.period("key_ttl", key_ttl)
-        self._senders: dict[str, Sender] = {}
+        self._senders = Senders()
         self._clock: Clock | None = None  # the `clock` option of the policy that uses it
-        self._last_id = 0
-        self._id_lock = threading.RLock()
         queues.add(self)
 
-    def replay(self, omitted: Omitted = None, *, limit: int | None = None) -> Replayed:
+    def replay(
+        self,
+        omitted: Omitted = None,
+        *,
+        limit: int | None = None,
+        concurrency: int = 1,
+        every: float | timedelta | None = None,
+    ) -> Replayed:
         """Send the calls that are due, oldest first, each through its own policy and with its own key.
 
         Args:
             omitted: The omitted arguments by name, or a function from a `PendingCall` to them.
             limit: Send at most this many.
+            concurrency: Send this many at once: sync functions in threads, and async ones in tasks.
+            every: Do not return, but look again after each pause of this length, until interrupted.
         """
-        return complete(self._replay(omitted, limit).run(BLOCKING))
+        return self._replay(omitted, limit, concurrency, every).run_blocking()
 
-    async def areplay(self, omitted: Omitted = None, *, limit: int | None = None) -> Replayed:
-        """`replay`, for async code. Calls of sync functions are sent from a thread."""
-        return await self._replay(omitted, limit).run(AWAITING)
+    async def areplay(
+        self,
+        omitted: Omitted = None,
+        *,
+        limit: int | None = None,
+        concurrency: int = 1,
+        every: float | timedelta | None = None,
+    ) -> Replayed:
+        """`replay`, for async code. Calls of sync functions are sent from threads."""
+        return await self._replay(omitted, limit, concurrency, every).run(AWAITING)
 
-    def list(self) -> builtins.list[PendingCall]:
-        """All records, dead ones too, oldest first. Iterating over the queue gives the same, lazily."""
-        return [call for call in self]  # noqa: C416 - list(self) would count the records first
+    def list(
+        self, *, reason: str | None = None, function: str | None = None, in_doubt: bool | None = None
+    ) -> builtins.list[PendingCall]:
+        """The records, dead ones too, oldest first. Iterating over the queue gives them all, lazily.
+
+        Args:
+            reason: Only those with this reason.
+            function: Only those of this function, as `module:name` or just `name`.
+            in_doubt: Only those that may have been applied, or only the others.
+        """
+        return [*filter(Selection(reason, function, in_doubt), self)]
 
     def __iter__(self) -> Iterator[PendingCall]:
         after = ""
         while page := self._records.store.scan(self._records.space, after, PAGE):
             for after, _ in page:
-                if (move := self._send(after, "look")).state != "absent":
+                if (move := self._send(after, _LOOK)).state != "absent":
                     yield view(after, move)
 
-    def requeue(self, id: str) -> None:
-        """Make a dead or parked call due now, with its replays uncounted. You vouch that it is safe to send."""
-        self._by_hand(id, "requeue", replays=0, doubt=False, busy=False, reason="requeued", detail=None)
+    def requeue(
+        self,
+        id: str | None = None,
+        *,
+        reason: str | None = None,
+        function: str | None = None,
+        in_doubt: bool | None = None,
+    ) -> int:
+        """Make dead or parked calls due now, with their replays uncounted. You vouch that they are safe to send.
+
+        Give one call's id, or select calls as for `list`. Returns how many were requeued.
+        """
+        selection = Selection(reason, function, in_doubt)
+        if (id is None) == selection.is_everything:
+            raise TypeError("requeue takes either an id, or any of reason, function and in_doubt")
+        if id is None:
+            return sum(self._requeue_if(call.id, selection) for call in filter(selection, self))
+        self._by_hand(id, _REQUEUE)
+        return 1
 
     def drop(self, id: str) -> None:
         """Delete a call for good."""
-        self._by_hand(id, "drop")
+        self._ids.follow(_clean(id), BLOCKING, self._by_hand(id, _DROP))
 
     def __len__(self) -> int:
         """The number of calls still to be sent. Dead ones don't count."""
@@ -105,54 +148,56 @@ class PendingQueue:
     def _now(self) -> Clock:
         return self._clock or ambient.clock
 
-    def _send(self, id: str, event: str, **fields: Any) -> Move:
-        return self._records.send(id, event, self._now(), **fields)
+    def _send(self, id: str, event: Event) -> Move:
+        return self._records.send(BLOCKING, id, self._records.step(event), self._now()).result()
 
-    def _find(self, id: str, event: str, **fields: Any) -> Move:
-        move = self._send(printable(_validate.text("id", id).strip().lower()), event, **fields)
-        if move.state == "absent":
+    def _find(self, id: str, event: Event) -> Move:
+        if (move := self._send(_clean(id), event)).state == "absent":
             raise KeyError(f"no record has the id {id!r}")
         return move
 
     def _get(self, id: str) -> PendingCall:
-        return view(id, self._find(id, "look"))
+        return view(id, self._find(id, _LOOK))
 
-    def _by_hand(self, id: str, event: str, **fields: Any) -> None:
-        if not (move := self._find(id, event, **fields)).moved:
+    def _by_hand(self, id: str, event: Event) -> Move:
+        if not (move := self._find(id, event)).moved:
             problem = "is damaged, and can only be dropped" if move.state == "damaged" else "is being sent now"
             raise RetryPolicyError(f"the record {id} {problem}")
+        return move
 
-    def _replay(self, omitted: Omitted, limit: int | None) -> Replay:
+    def _requeue_if(self, id: str, selection: Selection) -> bool:
+        """In one step, as a replay may have put the call in doubt since it was listed."""
+
+        def step(value: str | None, now: float) -> tuple[Change, Move]:
+            _, seen = self._records.step(_LOOK)(value, now)
+            return self._records.step(_REQUEUE)(value, now) if selection(view(id, seen)) else (KEEP, seen)
+
+        return self._records.send(BLOCKING, id, step, self._now()).result().moved
+
+    def _replay(self, omitted: Omitted, limit: int | None, concurrency: int, every: object) -> Replay:
         if not (omitted is None or callable(omitted) or isinstance(omitted, Mapping)):
             raise _validate.wrong_type("omitted", "a dict of arguments, or a function that returns one", omitted)
-        most = math.inf if limit is None else _validate.count("limit", limit)
-        supply = omitted if callable(omitted) else lambda _: omitted or {}
-        return Replay(self._records, self._now(), self._senders, supply, most, self._max_replays)
+        return Replay(
+            self._records,
+            self._now(),
+            self._senders,
+            supply=omitted if callable(omitted) else lambda _: omitted or {},
+            max_replays=self._max_replays,
+            limit=math.inf if limit is None else _validate.count("limit", limit),
+            concurrency=_validate.count("concurrency", concurrency, high=100_000),
+            every=None if every is None else _validate.period("every", every),
+        )
 
-    def _check(self, target: Target) -> None:
-        """A record names its function, so that name must stand for one thing only."""
-        fn, name = target.fn, full_name(target.fn, ":")
-        if isinstance(fn, partial) or name.endswith("<lambda>"):
-            raise TypeError("pending needs a named function, as a replay can't find a lambda or a partial again")
-        old = self._senders[name].target.fn if name in self._senders else fn
-        if old != fn and (
-            type(fn) is not FunctionType or (fn.__closure__ and fn.__code__ is getattr(old, "__code__", 0))
-        ):
-            raise TypeError(
-                f"pending already has another {target.name}, and a replay could not tell the two apart: "
-                "decorate the function where it is defined, and pass what differs as arguments"
-            )
-
-    def _register(self, target: Target, resend: Callable[[Args, Kwargs, Lease], Any], clock: Clock | None) -> None:
-        if (name := full_name(target.fn, ":")) not in self._senders and self._omit:
+    def _register(self, target: Target, plan: Any, resend: Callable[..., Any]) -> None:
+        if self._omit and not self._senders.of(full_name(target.fn, ":")):
             import difflib
 
             stored = target.parameters.named.difference(self._omit)
             for unknown in set(self._omit) - target.parameters.named:
                 for near in difflib.get_close_matches(unknown, stored, 1, 0.8):
                     logger.warning("omit names %r, but %s takes %r, which will be stored", unknown, target.name, near)
-        self._senders[name] = Sender(target, resend)
-        self._clock = clock
+        self._senders.add(Sender(target, summary(plan), resend))
+        self._clock = plan.clock
 
     def _describe(self, target: Target, args: Args, kwargs: Kwargs) -> Record:
         """The record of a call. Refuses arguments that would not come back as they are."""
@@ -172,12 +217,9 @@ class PendingQueue:
             "omitted": [name for name in self._omit if name in given],
         }
 
-    def _start(self, lease: Lease, record: Record) -> None:
-        now = self._records.now(lease.clock)
-        with self._id_lock:
-            self._last_id = max(self._last_id + 1, int(now * 1e6))
-            lease.key = f"{self._last_id:014x}{os.urandom(5).hex()}"
-        lease.take("start", **record)
-
     def __repr__(self) -> str:
         return f"PendingQueue({self._records.store!r}, name={self._records.name!r})"
+
+
+def _clean(id: object) -> str:
+    return printable(_validate.text("id", id).strip().lower())

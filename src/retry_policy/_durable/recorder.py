@@ -1,45 +1,108 @@
 """One call's dealings with its policy's ledger and pending queue."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
-from .._callables.parameters import Args, Kwargs
-from .._callables.target import Target
-from .._errors import CallParked, LedgerError, RetryPolicyError, StoreError
-from .._events import Applied, Call, Failure
+from .._classify.verdict import Verdict
+from .._errors import CallParked, CircuitOpenError, LedgerError, LimitError, RetryPolicyError, StoreError
+from .._events import Applied, Call, Failure, Reason
 from .._runtime import interrupts
-from .._runtime.clock import Clock
-from .._runtime.logs import logger
 from .._runtime.waiting import Mode
+from .._scope import CLEAR, Scope, Standing
 from .leases import Lease
-from .ledger import UNKNOWN, Ledger, recorded_result
-from .queue import PendingQueue
+from .ledger import UNKNOWN, Ledger, recorded_result, refusal
+from .queue_entry import QueueEntry
+from .records import Record
+from .replay import Taken
 
-_FIRST_DELAY, _LONGEST_DELAY = 30.0, 3600.0  # between replays
-
-Jobs = list[tuple[Lease, Callable[[], Any]]]
+_NOT_ITS_OWN_FAILURE = (CallParked, CircuitOpenError, LimitError, StoreError)  # but that of a call inside it
 
 
 class Recorder:
     """Holds a call's entry in the ledger and its record in the queue, and keeps them up to date."""
 
-    def __init__(
-        self, call: Call, clock: Clock, ledger: Ledger | None, queue: PendingQueue | None, replayed: Lease | None
-    ) -> None:
+    def __init__(self, call: Call, scope: Scope, replayed: Lease | None) -> None:
         self.call = call
-        self.clock = clock
+        self.plan = plan = scope.plan
+        self.ledger: Ledger | None = plan.ledger
+        self.in_ledger: Lease | None = None
+        self.in_queue = None if plan.pending is None else QueueEntry(plan.pending, scope, replayed)
         self.replaying = replayed is not None
-        self.queue = queue
-        self.ledger = ledger
-        self.entry: Lease | None = None  # in the ledger
-        self.record = replayed  # in the queue
-        self.doubt = bool(replayed and replayed.record["doubt"])  # an attempt may have been applied
-        self.key_is_stale = False  # the server may have forgotten the key
+        self.doubt = False  # an attempt may have been applied
+        self.twins_doubt = False  # one by an earlier call with the same record. It does not hold up a live call
         self.earlier_doubt = False
-        self.sent = False
-        self.closed = False
+        self.inner = CLEAR  # what a replay must assume of the inner calls, if this process dies
+        self.opened = self.sent = self.closed = False
+        self.lost = False  # a lease
         self.may_be_sent_later = False  # by a replay, now that the call has ended
+
+    async def open(self, mode: Mode, scopes: Sequence[Scope], key_repeats: bool, deadline: float) -> Applied | None:
+        """Write the call down. Returns its result instead if the ledger has one."""
+        plan, entry, vouched = self.plan, self.in_queue, False
+        if entry is not None:
+            if not self.replaying:
+                outer = [each.recorder.in_queue for each in scopes[1:] if each.plan.pending is plan.pending]
+                entry.describe(scopes[0], key_repeats, [each.lease.key for each in outer])
+            # With nothing more to wait for, the attempt follows at once, and needs no write of its own.
+            await entry.open(mode, not (plan.guards or plan.ledger), deadline)
+            record = entry.lease.record
+            if self.replaying or plan.verify is not None:
+                self.doubt, self.inner = record["doubt"], Standing(record.get("inner", CLEAR))
+            else:
+                self.twins_doubt = record["doubt"]
+            vouched = self.replaying and record.get("reason") == "requeued" and not record["doubt"]
+        if self.ledger is not None:
+            self.in_ledger = lease = self.ledger._lease(self.call, scopes[0].clock)
+            if done := await self.ledger._enter(lease, self.call, plan, mode, deadline, vouched):
+                lease.end(mode, "give_back")
+                self.in_ledger = None
+                return Applied() if self.replaying else recorded_result(done, self.call)
+            # The entry is marked last before an attempt. So if one was there, it knows better than the queue.
+            self.doubt = (lease.record["doubt"] and not vouched) or (self.doubt and "was" not in lease.record)
+        self.opened = True
+        return None
+
+    @property
+    def key_is_stale(self) -> bool:
+        """Whether the server may have forgotten the key."""
+        return self.replaying and self.in_queue is not None and self.in_queue.age > self.in_queue.queue._key_ttl
+
+    def unknown_outcome(self) -> RetryPolicyError:
+        """What the call ends with if an earlier call's doubt can't be resolved."""
+        if self.ledger is None:
+            return RetryPolicyError("an earlier attempt's outcome is unknown")
+        return refusal(UNKNOWN, self.call, "unsafe")
+
+    # Around each attempt.
+
+    async def begin(self, mode: Mode) -> bool:
+        """Note that an attempt is about to begin. False if a lease is lost."""
+        leases = [lease for lease in self._leases() if not (lease.record["busy"] and lease.is_fresh)]
+        return await self._renew(mode, leases, busy=True)
+
+    async def rest(self, mode: Mode, wait: float, inner: Standing) -> bool:
+        """Note a wait, during which no attempt is under way."""
+        self.inner = min(self.inner, inner)
+        return await self._renew(mode, self._leases(), busy=False, wait=wait)
+
+    async def expect(self, mode: Mode, inner: Standing) -> bool:
+        """An inner call that is not safe to repeat is about to begin. A replay after a crash has to know."""
+        if self.closed:
+            return True
+        self.inner = max(self.inner, inner)
+        for lease in self._leases():
+            # The ledger's entry is in doubt all through the attempt, so it has only to be still ours.
+            is_known = lease is self.in_ledger or lease.record.get("inner", CLEAR) >= inner
+            if not (is_known and lease.is_fresh):
+                await self._hold(mode, lease, {} if is_known else {"inner": int(self.inner)})
+        return not self.lost
+
+    @property
+    def usual_delay(self) -> float:
+        """How long `begin` may take on a store that is well: for each lease, a batch to wait for, and its own."""
+        return sum(2 * lease.record_set.writer.usual_time for lease in self._leases())
 
     def sending(self) -> None:
         self.earlier_doubt, self.doubt, self.sent = self.doubt, True, True
@@ -50,110 +113,109 @@ class Recorder:
     def tried(self, may_be_applied: bool) -> None:
         self.doubt = self.earlier_doubt or may_be_applied
 
-    async def open(
-        self, mode: Mode, target: Target, args: Args, kwargs: Kwargs, deadline: float, verifies: bool
-    ) -> Applied | None:
-        """Write the call down. Returns its result instead if the ledger has one."""
-        ledger, queue = self.ledger, self.queue
-        description = queue._describe(target, args, kwargs) if queue is not None and not self.replaying else None
-        if ledger:
-            self.entry, identity = ledger._lease(self.call, self.clock)
-            vouched = self.record is not None and self.record.record.get("reason") == "requeued"
-            try:
-                if done := await ledger._enter(self.entry, identity, mode, deadline, verifies or vouched):
-                    self.entry = None
-                    return Applied() if self.replaying else recorded_result(done)
-            except LedgerError as error:
-                error.key = self.call.key
-                raise
-            self.doubt = self.doubt or (self.entry.record["doubt"] and not vouched)
-        if queue is not None and description:
-            self.record = Lease(queue._records, "", self.clock)
-            description["key"] = self.call.key
-            await mode.offload(queue._records.store._submit, functools.partial(queue._start, self.record, description))
-        elif queue is not None and self.record:
-            claimed = self.record.record
-            self.key_is_stale = claimed["due"] - queue._records.lease - claimed["created"] > queue._key_ttl
-        return None
+    def reason_to_park(self, verdict: Verdict, errors: Sequence[BaseException]) -> Reason | None:
+        """For a failure that is not retried now, but is no reason to give the call up for dead."""
+        if self.in_queue is None:
+            return None
+        if self.lost:
+            return "lease_lost"
+        if self.replaying and verdict.status == 401:  # the token may have expired while the call was parked
+            return "unauthorized"
+        return next((error._reason for error in errors if isinstance(error, _NOT_ITS_OWN_FAILURE)), None)
 
-    def unknown_outcome(self) -> RetryPolicyError:
-        """What the call ends with if an earlier call's doubt can't be resolved."""
-        if self.ledger is None:
-            return RetryPolicyError("an earlier attempt's outcome is unknown")
-        error = LedgerError(UNKNOWN)
-        error.key = self.call.key
-        return error
+    def _leases(self) -> list[Lease]:
+        return [lease for lease in (self.in_queue and self.in_queue.lease, self.in_ledger) if lease]
 
-    async def renew(self, mode: Mode, wait: float | None) -> bool:
-        """Note a wait, or with `None` the start of an attempt. False if another process has taken the call over."""
-        leases = [lease for lease in (self.entry, self.record) if lease]
-        fields = {"busy": wait is None, "doubt": self.doubt}
+    async def _renew(self, mode: Mode, leases: list[Lease], busy: bool, wait: float = 0.0) -> bool:
+        for lease in leases:
+            fields: Record = {"busy": busy, "doubt": self.doubt}
+            if lease is not self.in_ledger and self.in_queue is not None:
+                fields |= {"doubt": self.doubt or self.twins_doubt, "inner": int(self.inner)}
+                if self.replaying:  # a replay counts once it may have sent, so that one that crashes counts too
+                    fields["replays"] = self.in_queue.replays + (busy or self.sent)
+            if not await self._hold(mode, lease, fields, wait):
+                break
+        return not self.lost
+
+    async def _hold(self, mode: Mode, lease: Lease, fields: Record, wait: float = 0.0) -> bool:
         try:
-            submit = leases[0].record_set.store._submit
-            return await mode.offload(submit, lambda: all(lease.renew(wait or 0, **fields) for lease in leases))
+            self.lost |= not (await lease.hold(mode, "renew", fields, wait)).moved
         except StoreError as error:
-            logger.warning("a lease could not be renewed: %s", error)
-            return False
+            lease.record_set.complain(error)
+            self.lost = True
+        return not self.lost
+
+    # The ways out. All the endings are sent before any is waited for, so that a cancellation can't part them.
 
     async def succeed(self, mode: Mode, value: Any) -> None:
-        jobs: Jobs = []
-        if self.ledger and self.entry:
-            jobs.append((self.entry, functools.partial(self.ledger._record, self.entry, value)))
-        if self.record:
-            jobs.append((self.record, functools.partial(self.record.end, "clear")))
-        await self._finish(mode, jobs)
+        self.closed, endings = True, []
+        if self.ledger is not None and self.in_ledger is not None:
+            endings.append(self.ledger._record(mode, self.in_ledger, value))
+        if self.in_queue is not None:
+            endings.append(self.in_queue.end(mode, "clear"))
+        await _wait_for(mode, endings)
 
     async def fail(self, mode: Mode, failure: Failure, transient: bool) -> CallParked | None:
         """A `transient` failure is one that a replay may get past."""
         last = failure.attempts[-1] if failure.attempts else None
         detail = (f"status {last.status}" if last.status else last.error_type) if last else None
-        await self._finish(mode, self._endings(transient, failure.reason, detail, failure.retry_after))
-        if not (self.record and self.record.ending and self.record.ending[0] == "park"):
+        await _wait_for(mode, self._end(mode, transient, failure.reason, detail, failure.retry_after))
+        if self.in_queue is None or self.in_queue.lease.ending is None or not self.may_be_sent_later:
             return None
-        parked = CallParked(f"{failure.name} is parked as {self.record.key}", self.record.ending[1])
-        parked.id = self.record.key
+        parked = self.in_queue.parked(f"{failure.name} is parked", self.in_queue.lease.ending.after)
+        if failure.reason == "quota_spent":  # which excuses an outer call's replays too
+            parked._reason = failure.reason
         return parked
 
     def abandon(self, mode: Mode, error: BaseException | None, safe_to_replay: bool) -> None:
-        """The call was cancelled or interrupted, or a callback or the store failed."""
+        """The call was cancelled, interrupted or refused, or a callback or the store failed."""
         if self.closed:
             return
-        interrupted = error is None or interrupts.passes_through(error)
-        transient, reason = (True, "interrupted") if interrupted or isinstance(error, StoreError) else (False, "final")
-        if transient and not safe_to_replay:
-            transient, reason, self.doubt = False, "unsafe", True
-        jobs = self._endings(transient, reason, type(error).__name__, None)
-        if not interrupted and self.record and not (self.sent or self.replaying):
-            jobs[-1] = self.record, functools.partial(self.record.end, "release")  # the caller is told it was refused
-            self.may_be_sent_later = False
-        for lease, job in jobs:
-            mode.detach(lease.record_set.store._submit, job)
+        interrupted, detail = error is None or interrupts.passes_through(error), type(error).__name__
+        refused_as = error._reason if isinstance(error, LedgerError) else None
+        may_pass = interrupted or isinstance(error, StoreError | Taken) or refused_as == "max_time"
+        if self.sent or (self.replaying and not may_pass) or (self.opened and interrupted and not self.replaying):
+            reason = "interrupted" if may_pass else "final"
+            if (may_pass and not safe_to_replay) or refused_as == "unsafe":
+                may_pass, reason, self.doubt = False, "unsafe", True
+            endings = self._end(mode, may_pass, reason, detail, None)
+        else:
+            endings = self._leave_unsent(mode, park=interrupted and not self.replaying, detail=detail)
+            self.may_be_sent_later = self.in_queue is not None and (interrupted or isinstance(error, CallParked))
+        for ending in endings:
+            mode.finish(ending)
 
-    async def _finish(self, mode: Mode, jobs: Jobs) -> None:
-        """One job, so that a cancellation can't come between the ledger's ending and the queue's."""
-        self.closed = True
-        if jobs:
-            await mode.offload(jobs[0][0].record_set.store._submit, lambda: [job() for _, job in jobs])
+    def _leave_unsent(self, mode: Mode, park: bool, detail: str) -> list[Future[Any]]:
+        """A call that is interrupted is kept. One that is refused is its caller's again."""
+        self.closed, endings = True, self._end_in_ledger(mode)
+        if self.in_queue is not None and park:
+            endings.append(self.in_queue.park_unopened(mode, {"reason": "interrupted", "detail": detail}))
+        elif self.in_queue is not None and (self.replaying or self.in_queue.is_described):
+            endings.append(self.in_queue.end(mode, "give_back"))
+        return endings
 
-    def _endings(self, transient: bool, reason: str, detail: str | None, hint: float | None) -> Jobs:
-        jobs: Jobs = []
-        if entry := self.entry:
-            # The entry's own doubt is looked at late, as it may still be on its way from the store.
-            def end_entry() -> None:
-                with entry._turn:
-                    doubt = self.doubt or (not self.sent and entry.record.get("doubt"))
-                    entry.end("bury" if doubt else "release", doubt=True)
+    def _end(
+        self, mode: Mode, transient: bool, reason: str, detail: str | None, hint: float | None
+    ) -> list[Future[Any]]:
+        self.closed, endings = True, self._end_in_ledger(mode)
+        if (entry := self.in_queue) is not None:
+            # A call whose inner calls rule out a replay is not parked, unless it has yet to get past them itself.
+            inner = CLEAR if self.sent else self.inner
+            fields = {"reason": reason, "detail": detail, "doubt": self.doubt or self.twins_doubt, "inner": int(inner)}
+            endings.append(entry.fail(mode, transient, self.sent, hint, fields))
+            self.may_be_sent_later = entry.lease.ending is not None and entry.lease.ending.name == "park"
+        return endings
 
-            jobs.append((entry, end_entry))
-        if self.record:
-            replays = self.record.record.get("replays", 0) - (self.replaying and not self.sent)
-            delay = min(_FIRST_DELAY * 2 ** min(replays - 1, 20), _LONGEST_DELAY) if replays and self.sent else 0
-            if transient and self.queue is not None and replays >= self.queue._max_replays:
-                transient, reason = False, "max_replays"
-            self.may_be_sent_later = transient
-            fields = {"reason": reason, "detail": detail, "doubt": self.doubt, "replays": replays, "busy": False}
-            ending = functools.partial(
-                self.record.end, "park" if transient else "bury", max(hint or 0, delay), **fields
-            )
-            jobs.append((self.record, ending))
-        return jobs
+    def _end_in_ledger(self, mode: Mode) -> list[Future[Any]]:
+        if self.in_ledger is None:
+            return []
+        if not self.sent:
+            return [self.in_ledger.end(mode, "give_back")]
+        runs_again = self.plan.idempotent and self.plan.verify is None
+        return [self.in_ledger.end(mode, "bury" if self.doubt and not runs_again else "release", doubt=True)]
+
+
+async def _wait_for(mode: Mode, endings: list[Future[Any]]) -> None:
+    for ending in endings:
+        with contextlib.suppress(StoreError):  # the keeper goes on trying
+            await mode.result(ending)

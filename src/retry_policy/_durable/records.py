@@ -9,8 +9,10 @@ A record is stored as `running`, `parked`, `dead` or `done`. Time and ownership 
     due         parked, and its time has come
     damaged     the row is not a record
 
-Only a lease's owner may renew, park, bury or release, which fences out a sender that was presumed dead. Success needs
+Only a lease's owner may renew, park, bury or give back, which fences out a sender that was presumed dead. Success needs
 no lease: work that is done is done, whoever holds the record by then. Nothing but success leads to `clear` or `record`.
+
+A record is `busy` from just before an attempt until its outcome is written. If its owner vanishes then, it is in doubt.
 """
 
 import json
@@ -25,22 +27,35 @@ Record = dict[str, Any]
 _IDLE = ("parked", "due", "abandoned", "dead")
 _TABLE: dict[str, tuple[tuple[str, ...], str | None]] = {
     "start": (("absent",), "running"),
+    "join": (("absent", *_IDLE), "running"),  # a live call that shares its record with earlier ones
     "claim": (("due", "abandoned"), "running"),  # a replay
     "reopen": (("dead", "abandoned"), "running"),  # a ledger's repeat, to find out what happened
+    "redo": (("done",), "running"),  # a checkpoint whose result could not be stored
     "renew": (("mine",), "running"),
+    "extend": (("mine",), "running"),  # the keeper's renewal, which never shortens a lease
     "park": (("mine",), "parked"),
     "bury": (("mine",), "dead"),
     "release": (("mine",), None),
+    "give_back": (("mine",), None),  # nothing was sent, so a record that was there before goes back to how it was
     "clear": (("mine", "running", *_IDLE), None),
     "record": (("mine", "running", "absent", *_IDLE), "done"),
     "requeue": (_IDLE, "parked"),
     "drop": ((*_IDLE, "done", "damaged"), None),
     "look": ((), None),
 }
-_TAKES = ("start", "claim", "reopen")
+_TAKES = ("start", "join", "claim", "reopen", "redo")
 _FIELDS: dict[str, Any] = {"state": str, "due": int | float, "created": int | float, "replays": int, "function": str}
 
 live: set[str] = set()  # the leases of this process, which are good whatever the clock says
+
+
+class Event(NamedTuple):
+    """Something that is to happen to a record."""
+
+    name: str
+    fields: Record  # to write into it
+    owner: str = ""
+    after: float = 0.0  # the time until it is next due
 
 
 class Move(NamedTuple):
@@ -49,6 +64,7 @@ class Move(NamedTuple):
     moved: bool
     state: str  # before the event
     record: Record
+    deleted: bool = False
 
 
 def _parse(value: str | None, now: float, owner: str) -> tuple[str, Record]:
@@ -69,24 +85,34 @@ def _parse(value: str | None, now: float, owner: str) -> tuple[str, Record]:
         return "damaged", {}
 
 
-def advance(
-    space: Space, event: str, owner: str, after: float, fields: Record, value: str | None, now: float
-) -> tuple[Change, Move]:
-    """Apply an event. `after` is the time until the record is next due, and `fields` are written into it."""
-    state, record = _parse(value, now, owner)
-    sources, target = _TABLE[event]
-    if state not in sources:
-        if value and state == "damaged" and event == "claim":
-            return Row(value, math.inf), Move(False, state, record)  # set aside as it is
-        # A client that lost the store's reply may send the same event twice.
-        return KEEP, Move(state == "mine" and event in _TAKES, state, record)
-    if target is None:
-        return None, Move(True, state, record)
+def in_doubt(state: str, record: Record) -> bool:
+    return bool(record.get("doubt") or (state == "abandoned" and record.get("busy")))
 
-    record = {"created": now, "replays": 0, "doubt": False, **record, **fields, "state": target, "due": now + after}
-    if event in _TAKES:
-        # An owner that vanished during an attempt, rather than between two, may have done the work.
-        record["doubt"] = bool(record["doubt"] or (state == "abandoned" and record.get("busy")))
-        record.update(owner=owner, busy=True, replays=record["replays"] + (event == "claim"))
-    due = (math.inf if target == "dead" else record["due"]) if space.indexed else None
-    return Row(codec.dumps(record), due, after if target == "done" else None), Move(True, state, record)
+
+def advance(space: Space, event: Event, value: str | None, now: float) -> tuple[Change, Move]:
+    state, old = _parse(value, now, event.owner)
+    sources, target = _TABLE[event.name]
+    if state not in sources:
+        if value and state == "damaged" and event.name == "claim":
+            return Row(value, math.inf), Move(False, state, old)  # set aside as it is
+        # A client that lost the store's reply may send the same event twice.
+        return KEEP, Move(state == "mine" and event.name in _TAKES, state, old)
+
+    record = {"created": now, "replays": 0, "doubt": False, **old, **event.fields}
+    record["state"], record["due"] = target, now + event.after
+    if event.name in _TAKES:
+        record["owner"], record["doubt"] = event.owner, in_doubt(state, old)
+        if old and state != "done":
+            idle_state = "dead" if state == "dead" or not space.indexed else "parked"
+            record["was"] = {"state": idle_state, "due": old["due"], "replays": old["replays"], "busy": False}
+        if event.name == "claim" and record["busy"]:
+            record["replays"] += 1
+    elif event.name == "give_back":
+        record |= record.pop("was", {})
+    elif event.name == "extend":
+        record["due"] = max(record["due"], old["due"])
+
+    if record["state"] is None:
+        return None, Move(True, state, old, deleted=True)
+    due = (math.inf if record["state"] == "dead" else record["due"]) if space.indexed else None
+    return Row(codec.dumps(record), due, event.after if target == "done" else None), Move(True, state, record)

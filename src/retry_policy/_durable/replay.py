@@ -1,114 +1,163 @@
-"""One pass over a pending queue."""
+"""Sending the calls of a pending queue that are due."""
 
 import functools
-import importlib.util
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from contextvars import copy_context
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from .. import _scope
-from .._callables.parameters import Args, Kwargs
-from .._callables.target import Target
-from .._runtime import interrupts, loops
+from .._callables.target import by_instance
+from .._errors import StoreError
+from .._runtime import interrupts, loops, threads
 from .._runtime.clock import Clock
 from .._runtime.logs import logger, printable
-from .._runtime.names import loaded_module, module_name
-from .._runtime.waiting import Mode
+from .._runtime.tasks import Tasks
+from .._runtime.waiting import AWAITING, BLOCKING, Mode, complete
 from .._storage.codec import Changed
 from .leases import Lease, RecordSet
-from .records import Move
-from .view import PendingCall, Replayed, view
+from .records import Event, Move, Record
+from .senders import NotHere, Senders, name_here
+from .view import PendingCall, Replayed, log_death, view
+
+T = TypeVar("T")
 
 PAGE = 500
+_UNKNOWN_FUNCTION = (
+    "no function of this name is decorated with this queue; import its module, and if it is only ever passed to a "
+    "policy's call or map, write policy(function) once"
+)
 
 
-class Sender(NamedTuple):
-    """A function that has been decorated with a queue, and how to send one of its records."""
-
-    target: Target
-    resend: Callable[[Args, Kwargs, Lease], Any]
+class Taken(Exception):
+    """Another worker was quicker to claim the record."""
 
 
-class _NotHere(Exception):
-    """Another process may be able to send this record."""
+class _Damaged(Exception):
+    """No process can send this record."""
 
 
-class _Unusable(Exception):
-    """No process can send this record as it is. The arguments are the reason and the detail."""
-
-
+@dataclass
 class Replay:
     """Claims each record that is due, sends it, and counts how that went."""
 
-    def __init__(
-        self,
-        record_set: RecordSet,
-        clock: Clock,
-        senders: Mapping[str, Sender],
-        supply: Callable[[PendingCall], Mapping[str, Any]],
-        limit: float,
-        max_replays: int,
-    ) -> None:
-        self.record_set, self.clock, self.senders = record_set, clock, senders
-        self.supply, self.limit, self.max_replays = supply, limit, max_replays
-        self.counts = Replayed()
-        self.told: set[str] = set()
-        self.stack = ExitStack()
+    record_set: RecordSet
+    clock: Clock
+    senders: Senders
+    supply: Callable[[PendingCall], Mapping[str, Any]]
+    max_replays: int
+    limit: float
+    concurrency: int
+    every: float | None
+    counts: Replayed = field(default_factory=Replayed)
+    _told: set[str] = field(default_factory=set)
+    _stack: ExitStack = field(default_factory=ExitStack)
+    _in_threads: set[Any] = field(default_factory=set)
+
+    def run_blocking(self) -> Replayed:
+        with self._stack:
+            if self.concurrency == 1:
+                return complete(self.run(BLOCKING))
+            if loops.current():
+                raise TypeError("replay can't send several calls at once from inside an event loop: await areplay")
+            try:
+                return self._runner.run(self.run(AWAITING))  # type: ignore[no-any-return]
+            finally:
+                for call in self._in_threads.copy():  # an interrupt does not reach these, so see them through
+                    call.exception()
 
     async def run(self, mode: Mode) -> Replayed:
-        store, space, counts = self.record_set.store, self.record_set.space, self.counts
-        ask = functools.partial(mode.offload, store._submit)
+        while True:
+            try:
+                await self._one_pass(mode)
+            except StoreError as error:
+                if self.every is None:
+                    raise
+                logger.error("replay will try again in %g s: %s", self.every, error)
+            if self.every is None or self._handled >= self.limit:
+                return self.counts
+            await mode.sleep(self.clock, self.every)
+
+    @property
+    def _handled(self) -> int:
+        return self.counts.sent + self.counts.parked + self.counts.dead
+
+    async def _one_pass(self, mode: Mode) -> None:
+        store, space = self.record_set.store, self.record_set.space
         # Calls that are parked meanwhile must not keep the pass going for ever.
-        limit, key = min(self.limit, await ask(lambda: store.count(space))), ""
-        with self.stack:
-            while limit and (page := await ask(functools.partial(store.scan, space, key, PAGE))):
-                now = await ask(lambda: self.record_set.now(self.clock))
-                for key, due in page:
-                    if due <= now and counts.sent + counts.parked + counts.dead < limit:
-                        move = await ask(functools.partial(self.record_set.send, key, "look", self.clock))
-                        if move.state in ("due", "abandoned", "damaged"):
-                            await self._one(mode, key, move)
-                if counts.sent + counts.parked + counts.dead >= limit:
-                    break
-        return counts
-
-    async def _one(self, mode: Mode, key: str, seen: Move) -> None:
-        lease, send, problem = Lease(self.record_set, key, self.clock), None, None
+        limit = min(self.limit, self._handled + await self._ask(mode, store.count, space))
+        after, tasks = "", Tasks()
         try:
-            send = await self._prepare(mode, lease, seen) if seen.record else None
-        except _Unusable as unusable:
-            problem = unusable.args
-        except _NotHere as why:
-            self.counts.skipped += 1
-            if str(why) not in self.told:
-                self.told.add(str(why))
-                logger.warning("replay skips %s", printable(str(why)))
-            return
+            while self._handled < limit and (page := await self._ask(mode, store.scan, space, after, PAGE)):
+                after, now = page[-1][0], await self._ask(mode, self.record_set.now, self.clock)
+                for key in (key for key, due in page if due <= now):
+                    while tasks and (len(tasks) >= self.concurrency or self._handled + len(tasks) >= limit):
+                        await tasks.one_ended()
+                    if self._handled >= limit:
+                        break
+                    if self.concurrency == 1:
+                        await self._one(mode, key)
+                    else:
+                        tasks.start(functools.partial(self._one, mode, key))
+            await tasks.all_ended()
+        except StoreError:
+            await tasks.all_ended(raising=False)  # cancelling them would put their calls in doubt
+            raise
+        finally:
+            tasks.cancel()
 
-        submit = self.record_set.store._submit
-        uncounted = {"busy": False, "replays": seen.record.get("replays", 0)}
-        move = await mode.offload(submit, lambda: lease.take("claim"), lambda _: lease.end("park", **uncounted))
-        if move is None or not (move.moved or move.state == "damaged"):
-            return  # another worker was quicker
-        if move.moved and lease.record["replays"] > self.max_replays:  # its senders keep dying
-            problem = problem or ("max_replays", None)
-        if move.moved and problem:
-            fields = {"reason": problem[0], "detail": problem[1], "replays": lease.record["replays"] - 1}
-            await mode.offload(submit, lambda: lease.end("bury", **fields))
-        elif move.moved and send:
-            await self._send(mode, *send)
+    async def _ask(self, mode: Mode, question: Callable[..., T], *args: Any) -> T:
+        if mode.may_block or self.record_set.store._is_instant:
+            return question(*args)
+        return await mode.result(threads.start(functools.partial(question, *args)))
 
-        ending = lease.ending[0] if lease.ending else "bury"
-        self.counts.sent += ending == "clear"
-        self.counts.parked += ending == "park"
-        if ending == "bury":
+    async def _look(self, mode: Mode, key: str) -> Move:
+        return await mode.result(self.record_set.send(mode, key, self.record_set.step(Event("look", {})), self.clock))
+
+    async def _one(self, mode: Mode, key: str) -> None:
+        seen, lease = await self._look(mode, key), Lease(self.record_set, key, self.clock)
+        try:
+            if seen.state == "damaged":
+                raise _Damaged
+            if seen.state not in ("due", "abandoned") or await self._is_left_to_an_outer_call(mode, seen.record):
+                return
+            if seen.state == "abandoned" and seen.record["replays"] >= self.max_replays:  # its senders keep dying
+                await self._bury(mode, lease, "max_replays", None)
+            else:
+                await self._send(mode, lease, *await self._prepare(mode, lease, seen))
+        except _Damaged:
+            await self._bury(mode, lease, "damaged", "it can't be decoded")
+        except NotHere as why:
+            self._skip(f"{seen.record['function']}: {why}")
+        if lease.was_taken and lease.ending:
+            self.counts.sent += lease.ending.name == "clear"
+            self.counts.parked += lease.ending.name in ("park", "give_back")
+            self.counts.dead += lease.ending.name == "bury"
+
+    async def _is_left_to_an_outer_call(self, mode: Mode, record: Record) -> bool:
+        """The outer call will make this one again, unless it is stuck. Sending it now would run it twice."""
+        if not isinstance(outer := record.get("outer", []), list):
+            raise _Damaged
+        found = [(await self._look(mode, str(key))).record for key in outer]
+        reasons = [each.get("reason") for each in found if each and each["state"] != "dead"]
+        return bool(reasons) and "unverified" not in reasons
+
+    def _skip(self, why: str) -> None:
+        self.counts.skipped += 1
+        if why not in self._told:
+            self._told.add(why)
+            logger.warning("replay skips %s", printable(why))
+
+    async def _bury(self, mode: Mode, lease: Lease, reason: str, detail: str | None) -> None:
+        fields = {"reason": reason, "detail": detail}
+        claim = lease.send(mode, "claim", {"busy": False})
+        await mode.result(lease.end(mode, "bury", **fields))
+        if (move := claim.result()).moved or move.state == "damaged":
             self.counts.dead += 1
-            reason = lease.ending[2]["reason"] if lease.ending else "damaged"
-            logger.error("the pending call %s is set aside as dead: %s", printable(key), reason)
+            log_death(lease.key, move.record | fields)
 
-    async def _send(self, mode: Mode, is_async: bool, send: Callable[[], Any]) -> None:
+    async def _send(self, mode: Mode, lease: Lease, is_async: bool, send: Callable[[], Any]) -> None:
         # A replayed call is nobody's inner call, wherever replay is called from.
         token = _scope.active.set(None)
         try:
@@ -116,73 +165,66 @@ class Replay:
                 await send()
             elif is_async:
                 self._runner.run(send(), context=copy_context())
+            elif mode.may_block:
+                copy_context().run(send)
             else:
-                await mode.offload(lambda job: self._thread.submit(job), functools.partial(copy_context().run, send))
-        except Exception as error:  # the record says how it went
+                self._in_threads.add(call := threads.start(functools.partial(copy_context().run, send)))
+                call.add_done_callback(self._in_threads.discard)
+                await mode.result(call)
+        except Exception as error:  # once it has been claimed, the record says how it went
             interrupts.do_not_swallow(error)
+            if not lease.was_taken and isinstance(error, StoreError):
+                raise
+            if not (lease.was_taken or isinstance(error, Taken)):
+                raise NotHere(f"its policy raised {type(error).__name__} before the call could start") from None
         finally:
             _scope.active.reset(token)
 
     @functools.cached_property
     def _runner(self) -> Any:
-        """One loop for the whole pass, as an async function's client may be bound to it."""
+        """One loop for the whole replay, as an async function's client may be bound to it."""
         import asyncio
 
-        return self.stack.enter_context(asyncio.Runner())
-
-    @functools.cached_property
-    def _thread(self) -> Any:
-        from concurrent.futures import ThreadPoolExecutor
-
-        self.stack.callback((pool := ThreadPoolExecutor(1, "retry_policy-replay")).shutdown, wait=False)
-        return pool
+        return self._stack.enter_context(asyncio.Runner())
 
     async def _prepare(self, mode: Mode, lease: Lease, seen: Move) -> tuple[bool, Callable[[], Any]]:
-        call = view(lease.key, seen)
-        target, resend = self._sender(call.function)
-        is_async = target.is_awaited
-        if is_async and not mode.is_async and loops.current():
-            raise TypeError("replay can't send an async function's calls from inside an event loop: await areplay")
+        """All that can stand in the way is found out before the record is claimed."""
+        call, lease.record = view(lease.key, seen), seen.record
+        function = call.function if self.senders.of(call.function) else name_here(call.function)
+        method, known = by_instance.get(function), self.senders.of(function)
+        if not (target := known[-1].target if known else method and method.target):
+            raise NotHere(_UNKNOWN_FUNCTION)
+        values = await self._arguments(mode, call, seen.record)
         try:
-            values, omitted = call.arguments, [str(name) for name in seen.record["omitted"]]
+            args, kwargs = target.parameters.spread(values)
+            if method:
+                method.bind(args)
+        except TypeError as error:
+            raise NotHere(f"the arguments don't fit ({error}); a release that takes them can send it") from None
+        if not self.senders.of(function):
+            raise NotHere(_UNKNOWN_FUNCTION)
+        try:
+            sender, idempotent = self.senders.for_record(function, seen.record.get("policy"))
+        except (TypeError, KeyError, ValueError):
+            raise _Damaged from None
+        if sender.target.is_awaited and not mode.is_async and loops.current():
+            raise TypeError("replay can't send an async function's calls from inside an event loop: await areplay")
+        return sender.target.is_awaited, lambda: sender.resend(args, kwargs, lease, idempotent)
+
+    async def _arguments(self, mode: Mode, call: PendingCall, record: Record) -> dict[str, Any]:
+        try:
+            values, omitted = call.arguments, [str(name) for name in record["omitted"]]
             if not isinstance(call.key, str):
                 raise ValueError
         except Changed as error:
-            if loaded_module(error.module) is None and _importable(error.module):
-                raise _NotHere(f"{call.function}: the module {error.module} is not imported") from None
-            raise _Unusable("signature", str(error)) from None
+            raise NotHere(f"{error}; a release that has it can send the call") from None
         except Exception:
-            raise _Unusable("damaged", "it can't be decoded") from None
+            raise _Damaged from None
         try:
             supplied = dict(await mode.resolve(self.supply(call)) or {}) if omitted else {}
         except Exception as error:
             interrupts.do_not_swallow(error)
-            raise _NotHere(f"{call.function}: the function given as omitted raised {type(error).__name__}") from None
+            raise NotHere(f"the function given as omitted raised {type(error).__name__}") from None
         if missing := [name for name in omitted if name not in supplied]:
-            raise _NotHere(f"{call.function}: give it the omitted {', '.join(missing)}")
-        try:
-            args, kwargs = target.parameters.spread(values | {name: supplied[name] for name in omitted})
-        except TypeError as error:
-            raise _Unusable("signature", str(error)) from None
-        return is_async, lambda: resend(args, kwargs, lease)
-
-    def _sender(self, function: str) -> Sender:
-        name, _, qualified = function.partition(":")
-        if sender := self.senders.get(function):
-            return sender
-        module = loaded_module(name)
-        if module and (sender := self.senders.get(f"{module_name(module.__name__)}:{qualified}")):
-            return sender
-        if module is None and _importable(name):
-            raise _NotHere(f"{function}: its module is not imported")
-        raise _Unusable("unknown_function", "no function of this name is decorated with this queue")
-
-
-def _importable(name: str) -> bool:
-    """Look only at the first package that is not loaded: finding anything below it would run its code."""
-    parts = name.split(".")
-    first = next(n for i in range(len(parts)) if (n := ".".join(parts[: i + 1])) not in sys.modules or n == name)
-    try:
-        return importlib.util.find_spec(first) is not None
-    except (ImportError, ValueError):
-        return False
+            raise NotHere(f"give it the omitted {', '.join(missing)}")
+        return values | {name: supplied[name] for name in omitted}

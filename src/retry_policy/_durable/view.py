@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .. import _validate
+from .._runtime.logs import logger, printable
 from .._storage import codec
-from .records import Move
+from .records import Move, Record, in_doubt
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +57,31 @@ def view(key: str, move: Move) -> PendingCall:
         replays=record.get("replays", 0),
         reason="abandoned" if move.state == "abandoned" else record.get("reason"),
         detail=record.get("detail"),
-        in_doubt=bool(record.get("doubt") or (move.state == "abandoned" and record.get("busy"))),
+        in_doubt=in_doubt(move.state, record),
         _stored=record.get("arguments"),
     )
+
+
+def log_death(id: str, record: Record) -> None:
+    what = f"{id} of {record['function']}" if "function" in record else id
+    why = ": ".join(str(part) for part in (record["reason"], record["detail"]) if part)
+    doubt = "; it may have been applied" if record.get("doubt") else ""
+    logger.error("the pending call %s is set aside as dead (%s)%s", printable(what), printable(why), doubt)
+
+
+class Selection:
+    """Which records are meant. Each part that is given must fit."""
+
+    def __init__(self, reason: object, function: object, in_doubt: object) -> None:
+        self._reason = None if reason is None else _validate.text("reason", reason).strip().lower()
+        self._function = None if function is None else _validate.text("function", function).strip().replace(":", ".")
+        self._in_doubt = None if in_doubt is None else _validate.flag("in_doubt", in_doubt)
+        self.is_everything = reason is None and function is None and in_doubt is None
+
+    def __call__(self, call: PendingCall) -> bool:
+        dotted = "." + call.function.replace(":", ".")
+        fits_function = self._function is None or dotted.endswith("." + self._function)
+        return fits_function and self._reason in (None, call.reason) and self._in_doubt in (None, call.in_doubt)
 
 
 @dataclass(slots=True)
@@ -68,7 +92,7 @@ class Replayed:
         sent: Calls that succeeded, and are gone from the queue.
         parked: Calls that failed again, and stay for later.
         dead: Calls that were set aside for a person.
-        skipped: Calls that this process can't send, for want of a module or an omitted argument.
+        skipped: Calls that this process can't send, as it lacks their function or an omitted argument.
     """
 
     sent: int = 0

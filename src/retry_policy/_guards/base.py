@@ -56,6 +56,10 @@ class Permit:
     def check(self) -> None:
         """Raise if `admit` would now refuse. Another guard asks this while it makes the call wait."""
 
+    def expire(self, late: float) -> bool:
+        """The attempt was held up this long after `admit`. True if that has made the permit void."""
+        return False
+
     async def report(self, mode: Mode, report: Report) -> Veto | None:
         return None
 

@@ -1,6 +1,5 @@
 """The circuit breaker. Its transitions are in `circuit.py`."""
 
-import functools
 import logging
 from datetime import timedelta
 from typing import Any
@@ -12,7 +11,7 @@ from .._events import BreakerChange, BreakerState, Call
 from .._runtime.ambient import ambient
 from .._runtime.clock import Clock
 from .._runtime.logs import log_callback_error, logger
-from .._runtime.waiting import BLOCKING, Mode
+from .._runtime.waiting import AWAITING, Mode
 from .._storage.store import Store
 from . import circuit
 from .base import Guard, Permit, Report, Shortcut, Terms, Veto
@@ -159,7 +158,7 @@ class _Permit(Permit):
     def _undo(self, change: Any) -> None:
         """The task was cancelled while its ticket was on the way from the store."""
         (ticket, _), _, _ = change
-        self._give_back(BLOCKING, ticket)
+        self._give_back(AWAITING, ticket)
 
     def check(self) -> None:
         holder = self._holder
@@ -180,11 +179,7 @@ class _Permit(Permit):
             self._give_back(mode, ticket)
 
     def _give_back(self, mode: Mode, ticket: int) -> None:
-        job = functools.partial(self._holder.apply, self._breaker._rule.record, ticket, circuit.NEITHER)
-        if shared := self._breaker._shared:
-            mode.detach(shared.store._submit, job)
-        else:
-            job()
+        self._holder.clean_up(mode, self._breaker._rule.record, ticket, circuit.NEITHER)
 
 
 def _health(verdict: Verdict | None) -> int:

@@ -181,6 +181,10 @@ class _Permit(Permit):
         self._paid, self._prepaid_until = True, None
         return waited
 
+    def expire(self, late: float) -> bool:
+        self._paid = self._paid and all(late <= limiter._rule.leeway for limiter in self._limiters)
+        return not self._paid
+
     async def report(self, mode: Mode, report: Report) -> None:
         self._paid = False
         verdict = report.verdict

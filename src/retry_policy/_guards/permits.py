@@ -76,6 +76,12 @@ class Permits:
         for permit in self._permits:  # the breaker may have opened meanwhile
             await permit.admit(terms)
 
+    def expire(self, late: float) -> bool:
+        """Whether `admit` is needed again, as the attempt has been held up for this long."""
+        if self._admission is not None:
+            self._make_permits()
+        return any([permit.expire(late) for permit in self._permits])  # noqa: C419 - each must hear of it
+
     def _check(self) -> None:
         for permit in self._permits:
             permit.check()

@@ -1,11 +1,11 @@
 """Where a guard's state lives: in memory or in a store, and apart for each clock."""
 
-import functools
 import json
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from .. import _validate
@@ -13,9 +13,10 @@ from .._errors import StoreError
 from .._runtime.ambient import after_fork
 from .._runtime.clock import REAL, Clock, VirtualClock
 from .._runtime.logs import logger
-from .._runtime.waiting import Mode
+from .._runtime.waiting import BLOCKING, Mode, complete
 from .._storage import codec
 from .._storage.store import KEEP, Change, Row, Space, Store, checked
+from .._storage.writer import Writer
 
 T = TypeVar("T")
 GuardState = tuple[Any, ...]
@@ -33,6 +34,7 @@ class Shared:
     def __init__(self, store: Store, space: str, memory: float) -> None:
         self.store = store
         self.space = Space(space)
+        self.writer = Writer(store, self.space)
         self.ttl = memory + _KEPT_FOR
         self.down_until = 0.0
 
@@ -70,15 +72,41 @@ class StateHolder:
         return result
 
     async def run(self, mode: Mode, step: Transition[T], *args: Any, undo: Callable[[T], object] | None = None) -> T:
-        if self.shared is None:
-            return self.local(step, *args)
-        return await mode.offload(self.shared.store._submit, functools.partial(self.apply, step, *args), undo)
-
-    def apply(self, step: Transition[T], *args: Any) -> T:
-        """Take the step in the store if there is one. Blocks."""
+        """Take the step in the store if there is one. If the task is cancelled meanwhile, `undo` gets the result."""
         shared = self.shared
         if shared is None or time.monotonic() < shared.down_until:
             return self.local(step, *args)
+        future = self._submit(shared, mode, step, args)
+        try:
+            self.state, now, result = await mode.result(future)
+        except StoreError as error:
+            if not shared.down_until:
+                logger.warning("%r carries on in this process alone: %s", shared.space.name, error)
+            shared.down_until = time.monotonic() + _STORE_RETRY
+            return self.local(step, *args)
+        except BaseException:
+            if undo is not None:
+                future.add_done_callback(lambda done: done.exception() or undo(done.result()[2]))
+            raise
+        if shared.down_until:
+            shared.down_until = 0.0
+            logger.info("%r is shared again", shared.space.name)
+        self.offset = now - self.clock.monotonic()
+        return result
+
+    def apply(self, step: Transition[T], *args: Any) -> T:
+        return complete(self.run(BLOCKING, step, *args))
+
+    def clean_up(self, mode: Mode, step: Transition[Any], *args: Any) -> None:
+        """Take a step for a caller that may no longer be able to wait."""
+        if mode.may_block or self.shared is None or time.monotonic() < self.shared.down_until:
+            self.apply(step, *args)
+        else:
+            self._submit(self.shared, mode, step, args)
+
+    def _submit(
+        self, shared: Shared, mode: Mode, step: Transition[T], args: tuple[Any, ...]
+    ) -> Future[tuple[GuardState, float, T]]:
         own_time = None if self.clock is REAL else self.clock.time()
 
         def change(value: str | None, now: float) -> tuple[Change, tuple[GuardState, float, T]]:
@@ -89,18 +117,7 @@ class StateHolder:
                 after, result = step(before := self.initial, now, *args)
             return KEEP if after is before else Row(codec.dumps(after), ttl=shared.ttl), (after, now, result)
 
-        try:
-            self.state, now, result = shared.store.update(shared.space, self.key, change)
-        except StoreError as error:
-            if not shared.down_until:
-                logger.warning("%r carries on in this process alone: %s", shared.space.name, error)
-            shared.down_until = time.monotonic() + _STORE_RETRY
-            return self.local(step, *args)
-        if shared.down_until:
-            shared.down_until = 0.0
-            logger.info("%r is shared again", shared.space.name)
-        self.offset = now - self.clock.monotonic()
-        return result
+        return shared.writer.submit(self.key, change, mode.may_block)
 
 
 class PerClock(Generic[T]):

@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Protocol, Unpack
 
 from .. import _validate
-from .._runtime.ambient import Handle
+from .._runtime.ambient import Handle, after_fork
 from .._runtime.logs import logger
 from .keywords import Options
 from .plan import Plan, frozen
@@ -70,3 +70,9 @@ def configure(name: str, /, **options: Unpack[Options]) -> Handle:
                     logger.error("the policy %r keeps its last good options: %s", name, error)
 
     return Handle(undo)
+
+
+@after_fork
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()

@@ -125,9 +125,7 @@ class Plan:
         for name, value in values.items():
             setattr(self, name, value)
 
-        if self.ledger is not None:
-            if self.idempotent:
-                raise ValueError("ledger is for work that is not safe to repeat, so it can't go with idempotent=True")
+        if self.ledger is not None and self.idempotent is None:
             self.idempotent = False
         self.classifier = Classifier(self.retry_on, self.never_on, self.retry_if_result)
         self.guards = [value for value in values.values() if isinstance(value, Guard)]

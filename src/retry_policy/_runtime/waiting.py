@@ -111,23 +111,23 @@ def start_timeout(clock: Clock, seconds: float) -> Callable[[BaseException | Non
     return stop
 
 
-Submit = Callable[[Callable[[], Any]], "Future[Any]"]
+in_other_threads: set[object] = set()  # work that tasks are waiting for. A fake clock does not run ahead of it
 
 
 class Blocking:
     """The mode of sync calls: every wait blocks the thread, so its coroutines never suspend."""
 
-    is_async = False
+    is_async, may_block = False, True
     signal: Callable[[], Signal] = ThreadSignal
 
     async def sleep(self, clock: Clock, seconds: float) -> None:
         clock.sleep(seconds)
 
-    async def offload(self, submit: Submit, job: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-        return job()
+    async def result(self, future: "Future[T]") -> T:
+        return future.result()
 
-    def detach(self, submit: Submit, job: Callable[[], object]) -> None:
-        job()
+    def finish(self, future: "Future[Any]") -> None:
+        future.exception()
 
     async def resolve(self, value: Any) -> Any:
         if inspect.iscoroutine(value):
@@ -139,7 +139,7 @@ class Blocking:
 class Awaiting:
     """The mode of async calls: every wait lets other tasks run."""
 
-    is_async = True
+    is_async, may_block = True, False
     signal: Callable[[], Signal] = TaskSignal
 
     def sleep(self, clock: Clock, seconds: float) -> Awaitable[None]:
@@ -149,25 +149,23 @@ class Awaiting:
         await clock.asleep(0.0)
         await REAL.asleep(0)  # whatever the clock did, other tasks get a turn
 
-    async def offload(self, submit: Submit, job: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-        """Run blocking work in a thread, so that the loop goes on. If the task is cancelled, `undo` gets the result."""
-        done = TaskSignal()
-        future = submit(job)
-        future.add_done_callback(lambda _: done.set())
+    async def result(self, future: "Future[T]") -> T:
+        """Wait for another thread's work. It goes on even if the task is cancelled."""
         try:
-            await done.wait()
-        except BaseException:
-            if undo:
-                future.add_done_callback(lambda work: work.exception() or submit(lambda: undo(work.result())))
-            raise
-        try:
-            return future.result()  # type: ignore[no-any-return]
+            if not future.done():
+                done = TaskSignal()
+                future.add_done_callback(lambda _: done.set())
+                in_other_threads.add(done)
+                try:
+                    await done.wait()
+                finally:
+                    in_other_threads.discard(done)
+            return future.result()
         finally:
             del future  # an error's traceback would hold it in a cycle
 
-    def detach(self, submit: Submit, job: Callable[[], object]) -> None:
-        """Clean up for a cancelled task, which can no longer wait."""
-        submit(job)
+    def finish(self, future: "Future[Any]") -> None:
+        """See clean-up through, if the caller can still wait. A cancelled task can't."""
 
     async def resolve(self, value: Any) -> Any:
         return await value if inspect.isawaitable(value) else value

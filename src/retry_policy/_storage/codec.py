@@ -51,7 +51,11 @@ class Changed(LookupError):
 
     def __init__(self, name: str, how: str) -> None:
         super().__init__(f"the class {name} {how}")
-        self.module = name.partition(":")[0]
+
+
+def _is_a_model(kind: type) -> bool:
+    """One of pydantic 2, which is not imported."""
+    return hasattr(kind, "__pydantic_generic_metadata__") and hasattr(kind, "model_fields")
 
 
 class Encoder:
@@ -101,7 +105,21 @@ class Encoder:
             _classes[name] = kind
             fields = {it.name: getattr(value, it.name, it) for it in dataclasses.fields(value)}
             return "dataclass", [name, self.fields(fields, depth), self.fields(self.extras(value, fields), depth)]
+        if _is_a_model(kind):
+            origin = kind.__pydantic_generic_metadata__["origin"] or kind  # type: ignore[attr-defined]
+            names = [name, full_name(origin, ":")]
+            _classes.update(zip(names, (kind, origin), strict=True))
+            return "pydantic", [names, self.model_state(value, depth)]
         return self.foreign(value)
+
+    def model_state(self, value: Any, depth: int) -> dict[str, Any]:
+        fields = {name: item for name, item in vars(value).items() if name in type(value).model_fields}
+        return {
+            "fields": self.encode(fields, depth - 1),
+            "given": sorted(value.model_fields_set),
+            "extra": self.encode(value.__pydantic_extra__, depth - 1),
+            "private": self.encode(value.__pydantic_private__, depth - 1),
+        }
 
     def extras(self, value: Any, fields: dict[str, Any]) -> dict[str, Any]:
         """What a dataclass has worked out for itself."""
@@ -187,7 +205,11 @@ def decode(data: Any) -> Any:
         return _READERS[tag](payload)
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](decode(payload))
-    return _COMPOUNDS[tag](*payload) if tag != "dict" else dict(decode(payload))
+    if tag == "dict":
+        return dict(decode(payload))
+    if tag not in _COMPOUNDS:
+        raise Changed(repr(tag), "is not one that this release of retry-policy stores")
+    return _COMPOUNDS[tag](*payload)
 
 
 def _datetime(text: str, zone: str | None, fold: int) -> dt.datetime:
@@ -232,4 +254,31 @@ def _dataclass(name: str, stored: dict[str, Any], extras: dict[str, Any]) -> Any
     return value
 
 
-_COMPOUNDS: dict[str, Callable[..., Any]] = {"datetime": _datetime, "enum": _enum, "dataclass": _dataclass}
+def _model(names: list[str], stored: dict[str, Any]) -> Any:
+    try:
+        kind = _class(names[0], _is_a_model)
+    except Changed:  # `Page[Item]` exists only once something has written that
+        kind = _class(names[1], _is_a_model)
+    state = decode(stored["fields"])
+    if gone := state.keys() - kind.model_fields.keys():
+        raise Changed(names[0], f"has no field {min(gone)} any more")
+    for name, field in kind.model_fields.items():
+        if name not in state and field.is_required():
+            raise Changed(names[0], f"has a new field, {name}, with no default")
+        if name not in state:
+            state[name] = field.get_default(call_default_factory=True, validated_data=state)
+    # Validators are skipped, as __post_init__ is.
+    value = object.__new__(kind)
+    object.__setattr__(value, "__dict__", state)
+    object.__setattr__(value, "__pydantic_fields_set__", set(stored["given"]))
+    object.__setattr__(value, "__pydantic_extra__", decode(stored["extra"]))
+    object.__setattr__(value, "__pydantic_private__", decode(stored["private"]))
+    return value
+
+
+_COMPOUNDS: dict[str, Callable[..., Any]] = {
+    "datetime": _datetime,
+    "enum": _enum,
+    "dataclass": _dataclass,
+    "pydantic": _model,
+}

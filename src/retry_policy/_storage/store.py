@@ -1,16 +1,12 @@
-"""The store protocol: text rows, changed one at a time by pure functions."""
+"""What a store is: text rows, changed by pure functions."""
 
 import enum
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from .. import _validate
 from .._errors import StoreError
-
-if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
 
@@ -18,44 +14,65 @@ FORMAT = 1
 
 
 class Space(NamedTuple):
-    """A set of rows."""
+    """A set of rows.
+
+    Attributes:
+        name: Any text.
+        durable: A write must survive a power cut.
+        indexed: Its rows have a `due` time, and can be scanned and counted.
+    """
 
     name: str
-    durable: bool = False  # a write must survive a power cut
-    indexed: bool = False  # its rows have a `due` time, and can be scanned and counted
+    durable: bool = False
+    indexed: bool = False
 
 
 class Row(NamedTuple):
-    """What a store keeps under one key."""
+    """What a store keeps under one key.
 
-    value: str  # never empty
+    Attributes:
+        value: Never empty.
+        due: Epoch seconds or infinity, in an indexed space.
+        ttl: Seconds after which the row reads as absent. Not in an indexed space.
+    """
+
+    value: str
     due: float | None = None
-    ttl: float | None = None  # seconds after which the store may forget the row
+    ttl: float | None = None
 
 
 class _Keep(enum.Enum):
-    """The type of `KEEP`, which leaves a row as it is."""
+    """The type of `KEEP`."""
 
     KEEP = enum.auto()
 
 
 KEEP: Literal[_Keep.KEEP] = _Keep.KEEP
+"""What a step returns to leave its row as it is."""
+
 Change = Row | _Keep | None
 Step = Callable[[str | None, float], tuple[Change, T]]
 
 
 class Store(ABC):
-    """Where limiters, breakers, queues and ledgers keep what they share. Any failure is a `StoreError`."""
+    """Where limiters, breakers, queues and ledgers keep what they share.
 
-    address: str  # safe to print
-    _workers: "tuple[int, ThreadPoolExecutor] | None" = None
+    A subclass is used from several threads, and after a fork. It reports any failure as a `StoreError`.
+
+    Attributes:
+        address: Says which store this is, and is safe to print.
+    """
+
+    address: str
+    _is_instant = False  # it never waits, so an event loop may call it
 
     @abstractmethod
-    def update(self, space: Space, key: str, step: Step[T]) -> T:
-        """Atomically apply `step(value, now)` to one row, and return the second half of what it returns.
+    def update_many(self, space: Space, steps: Mapping[str, Step[Any]]) -> Mapping[str, Any]:
+        """Apply each key's `step(value, now)` to its row, in as few commits and round trips as can be.
 
-        The first half is the new row, `None` to delete it, or `KEEP`. `step` may be run more than once,
-        first on a guess at the value, so it must accept `None` and do nothing else.
+        A step is given `None` for a row that is absent, and returns `(change, result)`. The change is a `Row`, `None`
+        to delete the row, or `KEEP`. Nothing else may change a row between the read and the write, but a step may be
+        run again if something did. Returns each key's result, or a `StoreError` if that row alone was refused.
         """
 
     @abstractmethod
@@ -70,16 +87,14 @@ class Store(ABC):
     def now(self) -> float:
         """Epoch seconds, by a clock that all users of the store share."""
 
+    def update(self, space: Space, key: str, step: Step[T]) -> T:
+        """`update_many`, for one row."""
+        if isinstance(result := self.update_many(space, {key: step})[key], StoreError):
+            raise result
+        return result  # type: ignore[no-any-return]
+
     def close(self) -> None:  # noqa: B027
         """Let go of connections. The store opens them again if it is used later."""
-
-    def _submit(self, job: Callable[[], Any]) -> "Future[Any]":
-        # Threads of its own: a stuck store then holds up nobody else, and the user's pools can't starve it.
-        if self._workers is None or self._workers[0] != os.getpid():
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._workers = os.getpid(), ThreadPoolExecutor(8, "retry_policy-store")
-        return self._workers[1].submit(job)
 
     def _check_format(self, version: int) -> None:
         if version > FORMAT:

@@ -2,8 +2,12 @@ import bisect
 import math
 import threading
 import time
+import weakref
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
+from .._runtime.ambient import after_fork
 from .._storage.store import KEEP, Space, Step, Store, T
 
 
@@ -11,14 +15,19 @@ class MemoryStore(Store):
     """A store that lasts as long as the process, for tests."""
 
     address = "memory"
+    _is_instant = True
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._rows: dict[tuple[str, str], tuple[str, float, float]] = {}  # value, due, expiry
         self._index: defaultdict[str, list[str]] = defaultdict(list)
         self._sweep_at = 1024
+        _stores.add(self)
 
-    def update(self, space: Space, key: str, step: Step[T]) -> T:
+    def update_many(self, space: Space, steps: Mapping[str, Step[Any]]) -> Mapping[str, Any]:
+        return {key: self._update(space, key, step) for key, step in steps.items()}
+
+    def _update(self, space: Space, key: str, step: Step[T]) -> T:
         with self._lock:
             now, old = self.now(), self._rows.get((space.name, key))
             row, result = step(old[0] if old and old[2] > now else None, now)
@@ -49,3 +58,12 @@ class MemoryStore(Store):
 
     def now(self) -> float:
         return time.time()
+
+
+_stores: weakref.WeakSet[MemoryStore] = weakref.WeakSet()
+
+
+@after_fork
+def _new_locks() -> None:
+    for store in list(_stores):
+        store._lock = threading.RLock()

@@ -1,11 +1,13 @@
 import math
 import os
+import random
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from typing import Any
 
 from .. import _validate
 from .._errors import StoreError
@@ -20,6 +22,7 @@ _SCHEMA = (
 )
 _SWEEP_EVERY = 256  # writes
 _SWEEP_ROWS = 1024
+_PAGE, _CHECKPOINT_EVERY = 4096, 800  # bytes, and pages
 
 
 class SQLiteStore(Store):
@@ -34,45 +37,66 @@ class SQLiteStore(Store):
         if not isinstance(path, str | os.PathLike):
             raise _validate.wrong_type("path", "a path", path)
         if "://" in (name := _validate.text("path", os.fspath(path))) or name == ":memory:":
-            raise ValueError("path must name a file: for a URL use RedisStore, and for tests MemoryStore")
+            raise ValueError(
+                "path must name a file: for a URL use PostgresStore or RedisStore, and for tests MemoryStore"
+            )
         self.address = os.path.realpath(os.path.expanduser(name))
         self._timeout = _validate.period("timeout", timeout)
         self._lock = threading.RLock()
         self._connections: dict[bool, sqlite3.Connection] = {}
         weakref.finalize(self, _close, self._connections).atexit = False
         self._writes = 0
+        self._until_checkpoint = random.SystemRandom().randrange(_CHECKPOINT_EVERY)  # brief processes do their share
         self._swept_to = ("", "")
         with _fork_lock:
             _stores.add(self)
 
-    def update(self, space: Space, key: str, step: Step[T]) -> T:
-        def change(db: sqlite3.Connection) -> T:
-            if space.indexed:  # most of a queue's keys are new, and then one statement is enough
+    def update_many(self, space: Space, steps: Mapping[str, Step[Any]]) -> Mapping[str, Any]:
+        def change(db: sqlite3.Connection) -> Mapping[str, Any]:
+            if self._until_checkpoint <= 0:
+                self._checkpoint()
+            if space.indexed and len(steps) == 1:  # most of a queue's keys are new, and then one statement is enough
+                ((key, step),) = steps.items()
                 row, result = step(None, time.time())
-                query = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, NULL, ?)"
-                if (
-                    type(row) is Row
-                    and not row.ttl
-                    and db.execute(query, (space.name, key, row.due, row.value)).rowcount
-                ):
-                    return result
+                if type(row) is Row and self._write(db, "INSERT OR IGNORE", space, key, row):
+                    return {key: result}
             db.execute("BEGIN IMMEDIATE")
-            old = db.execute(
-                "SELECT value, expires FROM rows WHERE space = ? AND key = ?", (space.name, key)
-            ).fetchone()
-            now = time.time()
-            row, result = step(old[0] if old and (old[1] is None or old[1] > now) else None, now)
-            if row is None:
-                db.execute("DELETE FROM rows WHERE space = ? AND key = ?", (space.name, key))
-            elif row is not KEEP:
-                expires = row.ttl and now + row.ttl
-                db.execute("REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", (space.name, key, row.due, expires, row.value))
-                if expires:
-                    self._sweep(db, now)
+            results = {key: self._update(db, space, key, step) for key, step in steps.items()}
             db.execute("COMMIT")
-            return result
+            return results
 
         return self._run(space, change)
+
+    def _update(self, db: sqlite3.Connection, space: Space, key: str, step: Step[T]) -> T:
+        old = db.execute("SELECT value, expires FROM rows WHERE space = ? AND key = ?", (space.name, key)).fetchone()
+        now = time.time()
+        row, result = step(old[0] if old and (old[1] is None or old[1] > now) else None, now)
+        if row is None:
+            db.execute("DELETE FROM rows WHERE space = ? AND key = ?", (space.name, key))
+            self._until_checkpoint -= 1
+        elif row is not KEEP:
+            self._write(db, "REPLACE", space, key, row)
+            if row.ttl:
+                self._sweep(db, now)
+        return result
+
+    def _write(self, db: sqlite3.Connection, verb: str, space: Space, key: str, row: Row) -> bool:
+        self._until_checkpoint -= 1 + len(row.value) // _PAGE
+        values = space.name, key, row.due, row.ttl and time.time() + row.ttl, row.value
+        return bool(db.execute(f"{verb} INTO rows VALUES (?, ?, ?, ?, ?)", values).rowcount)
+
+    def _checkpoint(self) -> None:
+        """Move the log into the file, while a second connection holds the write lock.
+
+        SQLite's own checkpoints run beside other writers, and before 3.51.3 that race could lose a commit.
+        """
+        lock, synced = (self._connections.get(durable) or self._connect(durable) for durable in (False, True))
+        lock.execute("BEGIN IMMEDIATE")
+        try:
+            self._until_checkpoint = _CHECKPOINT_EVERY
+            synced.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        finally:
+            lock.rollback()
 
     def _sweep(self, db: sqlite3.Connection, now: float) -> None:
         """Now and then, clear expired rows from the next stretch of the table. An index would slow every write."""
@@ -136,6 +160,8 @@ class SQLiteStore(Store):
                 db.execute("COMMIT")
             db.execute("PRAGMA journal_mode = WAL")
             db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            db.execute("PRAGMA fullfsync = ON")  # a plain fsync on macOS leaves the data in the drive's cache
+            db.execute("PRAGMA wal_autocheckpoint = 0")
         except BaseException:
             db.close()
             raise

@@ -18,7 +18,7 @@ from .. import _validate
 from .._runtime import loops
 from .._runtime.ambient import ambient
 from .._runtime.clock import VirtualClock
-from .._runtime.waiting import TaskSignal, ThreadSignal
+from .._runtime.waiting import TaskSignal, ThreadSignal, in_other_threads
 
 # No public interface says that a loop or a thread is idle, so idleness is a stretch without use of the clock.
 _QUIET_TURNS = 40  # of an event loop
@@ -135,7 +135,7 @@ class FakeClock(VirtualClock):
     def _others_busy(self, since: float) -> bool:
         now, me = time.monotonic(), threading.get_ident()
         busy = any(until > now for thread, until in self._busy_until.copy().items() if thread != me)
-        return busy and now - since < _PATIENCE
+        return (busy or bool(in_other_threads)) and now - since < _PATIENCE
 
     def _jump(self, wanted: Callable[[], object], force: bool) -> bool:
         """Go to the next timer. A sleeping thread must `force` this, as it may be the one that runs the loop."""

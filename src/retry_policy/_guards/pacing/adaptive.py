@@ -57,6 +57,7 @@ class Adaptive:
     initial: GuardState = _State()
     memory = 600.0
     slack = MAX_SLACK
+    leeway = 0.02
     most_at_once = 1
     interval = 1 / _FIRST_RATE
 

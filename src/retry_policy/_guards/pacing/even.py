@@ -34,6 +34,7 @@ class Pace:
         self.limit = limit
         self.burst = float(burst)
         self.memory = per * _GUARANTEED
+        self.leeway = self.memory - per  # how late a request may be without breaking the limit
         self.interval = per * HEADROOM / limit
         self.slack = min(per * _SLACK, MAX_SLACK)
         # Spacing alone keeps the limit only for single permits. Batches and weights need a log of the last period.

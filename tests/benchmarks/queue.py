@@ -1,0 +1,188 @@
+"""The pending queue at scale, and beside other durable queues. Name sections to run only those."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import time
+import uuid
+
+import psycopg
+
+from retry_policy import PendingQueue, retry_policy
+from retry_policy.stores import SQLiteStore
+from tests.benchmarks.measure import resident, table
+from tests.benchmarks.stores import all_stores, fork, in_processes, opened
+from tests.support.slow_proxy import far_away
+
+
+class FarSQLite(SQLiteStore):
+    """A disk on which each commit takes 20 ms."""
+
+    def update_many(self, space, steps):
+        time.sleep(0.02)
+        return super().update_many(space, steps)
+
+
+async def in_tasks(count, concurrency, call):
+    async def work():
+        for number in numbers:
+            await call(number)
+
+    numbers = iter(range(count))
+    await asyncio.gather(*(work() for _ in range(concurrency)))
+
+
+def live_calls(places):
+    """10,000 calls of 45 s, under the default lease of 30 s. Another process looks for abandoned ones each second."""
+    for title, where in places.items():
+        with contextlib.nullcontext() if title == "SQLite" else far_away(where, 0.02) as far:
+
+            def calls(far=far, where=where):
+                @retry_policy(pending=PendingQueue(opened(far) if far else FarSQLite(where), name="live"))
+                async def send(order):
+                    await asyncio.sleep(45)
+
+                asyncio.run(in_tasks(10_000, 10_000, send))
+
+            (process := fork.Process(target=calls)).start()
+            start, lapsed, least = time.monotonic(), set(), 30
+            with opened(where) as store:
+                space = PendingQueue(store, name="live")._records.space
+                while process.join(1) or process.is_alive():
+                    now, rows = store.now(), store.scan(space, "", 10_000)
+                    lapsed |= {key for key, due in rows if due <= now}
+                    least = min([least, *(due - now for _, due in rows)])
+                assert (process.exitcode, store.count(space)) == (0, 0)
+            yield title, len(lapsed), f"{least:.1f}", f"{time.monotonic() - start:.1f}"
+
+
+def backlog(where, count, seconds, is_async):
+    queue, down, sizes = PendingQueue(opened(where), name=uuid.uuid4().hex), [True], []
+
+    def begin(order):
+        if down:
+            raise ConnectionRefusedError
+        if order % 1000 == 999:
+            sizes.append(resident())
+
+    def send(order):
+        begin(order), seconds and time.sleep(seconds)
+
+    async def send_async(order):
+        begin(order), await asyncio.sleep(seconds)
+
+    policy = retry_policy(pending=queue, max_tries=1, fallback=id)
+    if is_async:
+        asyncio.run(in_tasks(count, 200, policy(send_async)))
+    else:
+        [*map(policy(send), range(count))]
+    down.clear()
+    return queue, sizes
+
+
+def replays(places, counts=((10_000, False), (10_000, True), (100_000, True))):
+    """Calls of 0.2 s, 100 at once. The stores run side by side, as they mostly wait."""
+    for count, is_async in counts:
+
+        def job(barrier, count=count, is_async=is_async):
+            title, where = [*places.items()][barrier.wait()]
+            queue, sizes = backlog(where, count, 0.2, is_async)
+            barrier.wait()
+            start = time.perf_counter()
+            assert queue.replay(concurrency=100).sent == count
+            took, kind = time.perf_counter() - start, "async" if is_async else "sync"
+            return (
+                f"{title}, {count:,}, {kind}",
+                f"{took:.1f}",
+                f"{took / count / 0.002:.2f}x",
+                (sizes[-1] - sizes[0]) / 1e3,
+            )
+
+        yield from sorted(in_processes(len(places), job, timeout=900)[0])
+
+
+def sharing_commits(places):
+    for title, where in places.items():
+
+        @retry_policy(pending=PendingQueue(opened(where)))
+        async def send(order): ...
+
+        rates = {1: 0, 100: 0}
+        for concurrency in [*rates] * 3:
+            start = time.perf_counter()
+            asyncio.run(in_tasks(3000, concurrency, send))
+            rates[concurrency] = max(rates[concurrency], 3000 / (time.perf_counter() - start))
+        yield title, rates[1], rates[100], f"{rates[100] / rates[1]:.1f}x"
+
+
+def peers(places, count=1000):
+    import procrastinate
+    from dbos import DBOS
+
+    def each(job):
+        start = time.perf_counter()
+        job()
+        return (time.perf_counter() - start) / count * 1e6
+
+    url = places["PostgreSQL"]
+    db = psycopg.connect(url, autocommit=True)
+    db.execute("create table bare (id int primary key, body text)")
+
+    def two_commits(number):
+        db.execute("insert into bare values (%s, %s)", (number, "x" * 300))
+        db.execute("delete from bare where id = %s", (number,))
+
+    @retry_policy(pending=PendingQueue(opened(url)))
+    def recorded(order): ...
+
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR", "run_admin_server": False})
+
+    @DBOS.step()
+    def step(order): ...
+
+    @DBOS.workflow()
+    def workflow(order):
+        step(order)
+
+    app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=url))
+
+    @app.task(name="job")
+    async def job(order): ...
+
+    async def procrastinated(first):
+        async with app.open_async():
+            first and await app.schema_manager.apply_schema_async()
+            await job.batch_defer_async(*({"order": order} for order in range(count)))
+            start = time.perf_counter()
+            await app.run_worker_async(wait=False, install_signal_handlers=False, listen_notify=False)
+            return (time.perf_counter() - start) / count * 1e6
+
+    DBOS.launch()
+    rounds = [
+        [
+            *(each(lambda call=call: [*map(call, range(count))]) for call in (two_commits, recorded, workflow)),
+            each(backlog(url, count, 0, is_async=False)[0].replay),
+            asyncio.run(procrastinated(number == 0)),
+        ]
+        for number in range(3)
+    ]
+    DBOS.destroy()
+    bare, ours, dbos, replayed, theirs = map(min, zip(*rounds, strict=True))
+    yield "A recorded call", ours, "DBOS, a workflow of one step", dbos, f"{dbos / ours:.1f}x", bare
+    yield "A replayed call", replayed, "procrastinate, a job that is queued", theirs, f"{theirs / replayed:.1f}x", bare
+
+
+SECTIONS = {
+    live_calls: ["10,000 live calls, 20 ms from", "Leases lost", "Least time left on one, s", "Seconds in all"],
+    replays: ["Replay", "Seconds", "Over the least", "Growth in memory, kB"],
+    sharing_commits: ["Async recorded calls a second", "One at a time", "100 at once", "Ratio"],
+    peers: ["On PostgreSQL", "µs", "Peer", "Peer's µs", "Our rate over theirs", "Two bare commits, µs"],
+}
+
+if __name__ == "__main__":
+    logging.disable()
+    with all_stores() as places:
+        for section, header in SECTIONS.items():
+            if section.__name__ in (sys.argv[1:] or [section.__name__]):
+                table(header, section(places))
