@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import sys
 import time
@@ -150,12 +151,13 @@ def peers(places, count=1000):
     @app.task(name="job")
     async def job(order): ...
 
-    async def procrastinated(first):
+    async def procrastinated(concurrency, first=False):
         async with app.open_async():
             first and await app.schema_manager.apply_schema_async()
             await job.batch_defer_async(*({"order": order} for order in range(count)))
             start = time.perf_counter()
-            await app.run_worker_async(wait=False, install_signal_handlers=False, listen_notify=False)
+            quiet = {"install_signal_handlers": False, "listen_notify": False}
+            await app.run_worker_async(wait=False, concurrency=concurrency, **quiet)
             return (time.perf_counter() - start) / count * 1e6
 
     DBOS.launch()
@@ -163,14 +165,17 @@ def peers(places, count=1000):
         [
             *(each(lambda call=call: [*map(call, range(count))]) for call in (two_commits, recorded, workflow)),
             each(backlog(url, count, 0, is_async=False)[0].replay),
-            asyncio.run(procrastinated(number == 0)),
+            asyncio.run(procrastinated(1, first=number == 0)),
+            each(functools.partial(backlog(url, count, 0, is_async=True)[0].replay, concurrency=10)),
+            asyncio.run(procrastinated(10)),
         ]
         for number in range(3)
     ]
     DBOS.destroy()
-    bare, ours, dbos, replayed, theirs = map(min, zip(*rounds, strict=True))
+    bare, ours, dbos, replayed, theirs, replayed_10, theirs_10 = map(min, zip(*rounds, strict=True))
     yield "A recorded call", ours, "DBOS, a workflow of one step", dbos, f"{dbos / ours:.1f}x", bare
     yield "A replayed call", replayed, "procrastinate, a job that is queued", theirs, f"{theirs / replayed:.1f}x", bare
+    yield "The same, 10 at once", replayed_10, "procrastinate", theirs_10, f"{theirs_10 / replayed_10:.1f}x", bare
 
 
 SECTIONS = {

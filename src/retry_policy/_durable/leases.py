@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from .. import _validate
+from .._errors import StoreError
 from .._runtime.ambient import after_fork
 from .._runtime.clock import REAL, Clock
 from .._runtime.logs import logger
@@ -42,16 +43,28 @@ class RecordSet:
         return functools.partial(records.advance, self.space, event)
 
     def send(self, mode: Mode, key: str, step: Step[Move], clock: Clock) -> Future[Move]:
-        if clock is REAL:
-            return self.writer.submit(key, step, mode.may_block)
-        now = clock.time()
-        return self.writer.submit(key, lambda value, _: step(value, now), mode.may_block)
+        return self.writer.submit(key, _on_clock(step, clock), mode.may_block)
+
+    def look(self, keys: list[str], clock: Clock) -> dict[str, Move]:
+        """Blocks."""
+        found = self.store.update_many(self.space, dict.fromkeys(keys, _on_clock(self.step(records.LOOK), clock)))
+        for refusal in (each for each in found.values() if isinstance(each, StoreError)):
+            raise refusal
+        return {key: found[key] for key in keys}
 
     def complain(self, error: BaseException) -> None:
         """Once for all the records that an outage holds up."""
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + self.lease
             logger.warning("records in %r could not be brought up to date yet: %s", self.space.name, error)
+
+
+def _on_clock(step: Step[Move], clock: Clock) -> Step[Move]:
+    """A policy's own clock takes the place of the store's."""
+    if clock is REAL:
+        return step
+    now = clock.time()
+    return lambda value, _: step(value, now)
 
 
 class Lease:
@@ -81,7 +94,8 @@ class Lease:
     def send(self, mode: Mode, name: str, fields: Record, extra: float = 0.0) -> Future[Move]:
         """Ask for the lease, or for more of it. The reply may be lost, so from now on `end` must follow."""
         keeper.add(self)
-        return self._send(mode, Event(name, fields, self.owner, self.record_set.lease + extra))
+        as_seen = self.record.get("due") if name == "claim" else None  # a replay has prepared for what it saw
+        return self._send(mode, Event(name, fields, self.owner, self.record_set.lease + extra, as_seen))
 
     async def hold(self, mode: Mode, name: str, fields: Record, extra: float = 0.0) -> Move:
         """`send`, and note whether the record is ours."""

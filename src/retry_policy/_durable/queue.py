@@ -20,14 +20,13 @@ from .._storage import codec
 from .._storage.store import KEEP, Change, Store
 from .ids import Ids
 from .leases import RecordSet
-from .records import Event, Move, Record
-from .replay import PAGE, Replay
+from .records import LOOK, Event, Move, Record
+from .replay import READ_AHEAD, Replay
 from .senders import Sender, Senders, summary
 from .view import PendingCall, Replayed, Selection, view
 
 Omitted = Mapping[str, Any] | Callable[[PendingCall], Mapping[str, Any]] | None
 
-_LOOK = Event("look", {})
 _DROP = Event("drop", {})
 # A person has vouched for the call, so all that spoke against sending it is forgotten.
 _FORGOTTEN = {"replays": 0, "excused": 0, "doubt": False, "busy": False, "inner": 0, "policy": None, "detail": None}
@@ -112,9 +111,9 @@ class PendingQueue:
 
     def __iter__(self) -> Iterator[PendingCall]:
         after = ""
-        while page := self._records.store.scan(self._records.space, after, PAGE):
-            for after, _ in page:
-                if (move := self._send(after, _LOOK)).state != "absent":
+        while page := self._records.store.scan(self._records.space, after, READ_AHEAD):
+            for after, move in self._records.look([key for key, _ in page], self._now()).items():
+                if move.state != "absent":
                     yield view(after, move)
 
     def requeue(
@@ -157,7 +156,7 @@ class PendingQueue:
         return move
 
     def _get(self, id: str) -> PendingCall:
-        return view(id, self._find(id, _LOOK))
+        return view(id, self._find(id, LOOK))
 
     def _by_hand(self, id: str, event: Event) -> Move:
         if not (move := self._find(id, event)).moved:
@@ -169,7 +168,7 @@ class PendingQueue:
         """In one step, as a replay may have put the call in doubt since it was listed."""
 
         def step(value: str | None, now: float) -> tuple[Change, Move]:
-            _, seen = self._records.step(_LOOK)(value, now)
+            _, seen = self._records.step(LOOK)(value, now)
             return self._records.step(_REQUEUE)(value, now) if selection(view(id, seen)) else (KEEP, seen)
 
         return self._records.send(BLOCKING, id, step, self._now()).result().moved

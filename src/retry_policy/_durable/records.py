@@ -56,6 +56,10 @@ class Event(NamedTuple):
     fields: Record  # to write into it
     owner: str = ""
     after: float = 0.0  # the time until it is next due
+    if_due: float | None = None  # it is only for the record as it was when it had this time, which every event changes
+
+
+LOOK = Event("look", {})
 
 
 class Move(NamedTuple):
@@ -92,7 +96,7 @@ def in_doubt(state: str, record: Record) -> bool:
 def advance(space: Space, event: Event, value: str | None, now: float) -> tuple[Change, Move]:
     state, old = _parse(value, now, event.owner)
     sources, target = _TABLE[event.name]
-    if state not in sources:
+    if state not in sources or event.if_due not in (None, old.get("due")):
         if value and state == "damaged" and event.name == "claim":
             return Row(value, math.inf), Move(False, state, old)  # set aside as it is
         # A client that lost the store's reply may send the same event twice.

@@ -17,13 +17,14 @@ from .._runtime.tasks import Tasks
 from .._runtime.waiting import AWAITING, BLOCKING, Mode, complete
 from .._storage.codec import Changed
 from .leases import Lease, RecordSet
-from .records import Event, Move, Record
+from .records import Move, Record
 from .senders import NotHere, Senders, name_here
 from .view import PendingCall, Replayed, log_death, view
 
 T = TypeVar("T")
 
-PAGE = 500
+_PAGE = 500  # keys
+READ_AHEAD = 50  # records
 _UNKNOWN_FUNCTION = (
     "no function of this name is decorated with this queue; import its module, and if it is only ever passed to a "
     "policy's call or map, write policy(function) once"
@@ -89,17 +90,19 @@ class Replay:
         limit = min(self.limit, self._handled + await self._ask(mode, store.count, space))
         after, tasks = "", Tasks()
         try:
-            while self._handled < limit and (page := await self._ask(mode, store.scan, space, after, PAGE)):
+            while self._handled < limit and (page := await self._ask(mode, store.scan, space, after, _PAGE)):
                 after, now = page[-1][0], await self._ask(mode, self.record_set.now, self.clock)
-                for key in (key for key, due in page if due <= now):
+                keys, seen = [key for key, due in page if due <= now], dict[str, Move]()
+                for place, key in enumerate(keys):
                     while tasks and (len(tasks) >= self.concurrency or self._handled + len(tasks) >= limit):
                         await tasks.one_ended()
                     if self._handled >= limit:
                         break
+                    seen = seen or await self._look(mode, keys[place : place + READ_AHEAD])
                     if self.concurrency == 1:
-                        await self._one(mode, key)
+                        await self._one(mode, key, seen.pop(key))
                     else:
-                        tasks.start(functools.partial(self._one, mode, key))
+                        tasks.start(functools.partial(self._one, mode, key, seen.pop(key)))
             await tasks.all_ended()
         except StoreError:
             await tasks.all_ended(raising=False)  # cancelling them would put their calls in doubt
@@ -112,11 +115,12 @@ class Replay:
             return question(*args)
         return await mode.result(threads.start(functools.partial(question, *args)))
 
-    async def _look(self, mode: Mode, key: str) -> Move:
-        return await mode.result(self.record_set.send(mode, key, self.record_set.step(Event("look", {})), self.clock))
+    async def _look(self, mode: Mode, keys: list[str]) -> dict[str, Move]:
+        return await self._ask(mode, self.record_set.look, keys, self.clock)
 
-    async def _one(self, mode: Mode, key: str) -> None:
-        seen, lease = await self._look(mode, key), Lease(self.record_set, key, self.clock)
+    async def _one(self, mode: Mode, key: str, seen: Move) -> None:
+        lease = Lease(self.record_set, key, self.clock)
+        lease.record = seen.record
         try:
             if seen.state == "damaged":
                 raise _Damaged
@@ -139,7 +143,9 @@ class Replay:
         """The outer call will make this one again, unless it is stuck. Sending it now would run it twice."""
         if not isinstance(outer := record.get("outer", []), list):
             raise _Damaged
-        found = [(await self._look(mode, str(key))).record for key in outer]
+        if not outer:
+            return False
+        found = [move.record for move in (await self._look(mode, [*map(str, outer)])).values()]
         reasons = [each.get("reason") for each in found if each and each["state"] != "dead"]
         return bool(reasons) and "unverified" not in reasons
 
@@ -189,7 +195,7 @@ class Replay:
 
     async def _prepare(self, mode: Mode, lease: Lease, seen: Move) -> tuple[bool, Callable[[], Any]]:
         """All that can stand in the way is found out before the record is claimed."""
-        call, lease.record = view(lease.key, seen), seen.record
+        call = view(lease.key, seen)
         function = call.function if self.senders.of(call.function) else name_here(call.function)
         method, known = by_instance.get(function), self.senders.of(function)
         if not (target := known[-1].target if known else method and method.target):

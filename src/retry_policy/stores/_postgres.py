@@ -26,21 +26,24 @@ CREATE TABLE retry_policy_rows (
     PRIMARY KEY (space, key)
 );
 CREATE INDEX ON retry_policy_rows (expires) WHERE expires IS NOT NULL;
-CREATE FUNCTION retry_policy_swap(in_space text, durable boolean, patience text, swaps json) RETURNS json AS $$
+CREATE FUNCTION retry_policy_swap(request jsonb) RETURNS json AS $$
 DECLARE
+    in_space text := request ->> 'space';
     moment float8 := extract(epoch FROM clock_timestamp());
     misses json[] := ARRAY[]::json[];
     swap record;
     held text;
+    ignored text;
 BEGIN
-    PERFORM set_config('lock_timeout', patience, true);
-    IF NOT durable THEN
-        PERFORM set_config('synchronous_commit', 'off', true);
+    ignored := set_config('lock_timeout', request ->> 'patience', true);
+    IF request -> 'durable' = 'false' THEN
+        ignored := set_config('synchronous_commit', 'off', true);
     ELSIF current_setting('synchronous_commit') = 'off' THEN
-        PERFORM set_config('synchronous_commit', 'local', true);
+        ignored := set_config('synchronous_commit', 'local', true);
     END IF;
     FOR swap IN
-        SELECT * FROM json_to_recordset(swaps) AS (key text, expected text, value text, due float8, ttl float8)
+        SELECT * FROM jsonb_to_recordset(request -> 'swaps')
+        AS (key text, expected text, value text, due float8, ttl float8)
         ORDER BY key COLLATE "C"
     LOOP
         IF swap.value IS NULL THEN
@@ -73,7 +76,7 @@ _NOW = "extract(epoch FROM statement_timestamp())::float8"
 _SWEEP = f"""
 DELETE FROM retry_policy_rows WHERE ctid = ANY (ARRAY(
     SELECT ctid FROM retry_policy_rows WHERE expires <= {_NOW} LIMIT {4 * _SWEEP_EVERY} FOR UPDATE SKIP LOCKED
-))
+)) RETURNING 1
 """
 
 
@@ -122,9 +125,8 @@ class PostgresStore(SwappingStore):
         if self._until_sweep < 0:
             self._until_sweep = _SWEEP_EVERY
             self._query(_SWEEP)
-        patience = f"{self._timeout * 1000:.0f}"
-        query = "SELECT retry_policy_swap(%s, %s, %s, %s)"
-        now, misses = self._query(query, _name(space), space.durable, patience, json.dumps(rows))[0][0]
+        request = {"space": _name(space), "durable": space.durable, "patience": f"{self._timeout}s", "swaps": rows}
+        now, misses = self._query("SELECT retry_policy_swap(%s)", json.dumps(request))[0][0]
         held = dict(misses)
         return now, [held.get(swap.key) for swap in swaps]
 
@@ -157,9 +159,7 @@ class PostgresStore(SwappingStore):
         while True:
             pool = self._pools.get(os.getpid())
             try:
-                with (pool or self._open()).connection() as db:
-                    cursor = db.execute(query, values)
-                    return cursor.fetchall() if cursor.rownumber is not None else []
+                return _fetch(pool or self._open(), query, values)
             except psycopg.Error as error:
                 # The database may default to a stricter isolation, or another thread may have closed the pool.
                 may_pass = (error.sqlstate or "").startswith("40") or isinstance(error, PoolClosed)
@@ -183,6 +183,14 @@ class PostgresStore(SwappingStore):
                 pool = ConnectionPool(kwargs=self._settings, timeout=self._timeout, open=True, **sizes)
                 self._pools[process] = pool
             return pool
+
+
+def _fetch(pool: Any, query: str, values: tuple[object, ...]) -> list[Any]:
+    db = pool.getconn()
+    try:
+        return db.execute(query, values).fetchall()  # type: ignore[no-any-return]
+    finally:
+        pool.putconn(db)
 
 
 def _set_up(db: Any) -> None:
