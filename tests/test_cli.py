@@ -144,3 +144,21 @@ def test_a_misplaced_url_is_not_echoed(capsys):
     with pytest.raises(SystemExit):
         main(["pending", "list", "--store", "orders.db", "redis://:hunter2@host"])
     assert "unrecognized arguments: redis://...\n" in capsys.readouterr().err
+
+
+def test_sigterm_stops_a_worker_as_ctrl_c_does(ids):
+    command = [
+        sys.executable,
+        "-m",
+        "retry_policy",
+        "pending",
+        "replay",
+        "--import",
+        "shop.orders_app",
+        "--every",
+        "60",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
+        assert worker.stdout.readline().startswith("2 sent")
+        worker.terminate()
+    assert worker.returncode == 130

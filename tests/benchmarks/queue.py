@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import sys
 import time
@@ -82,25 +83,24 @@ def backlog(where, count, seconds, is_async):
     return queue, sizes
 
 
-def replays(places, counts=((10_000, False), (10_000, True), (100_000, True))):
-    """Calls of 0.2 s, 100 at once. The stores run side by side, as they mostly wait."""
-    for count, is_async in counts:
+def replay(title, where, count, is_async):
+    queue, sizes = backlog(where, count, 0.2, is_async)
+    start = time.perf_counter()
+    assert queue.replay(concurrency=100).sent == count
+    took, case = time.perf_counter() - start, f"{title}, {count:,}, {'async' if is_async else 'sync'}"
+    return case, f"{took:.1f}", f"{took / count / 0.002:.2f}x", (sizes[-1] - sizes[len(sizes) // 10]) / 1000
 
-        def job(barrier, count=count, is_async=is_async):
-            title, where = [*places.items()][barrier.wait()]
-            queue, sizes = backlog(where, count, 0.2, is_async)
-            barrier.wait()
-            start = time.perf_counter()
-            assert queue.replay(concurrency=100).sent == count
-            took, kind = time.perf_counter() - start, "async" if is_async else "sync"
-            return (
-                f"{title}, {count:,}, {kind}",
-                f"{took:.1f}",
-                f"{took / count / 0.002:.2f}x",
-                (sizes[-1] - sizes[0]) / 1e3,
-            )
 
-        yield from sorted(in_processes(len(places), job, timeout=900)[0])
+def replays(places):
+    """Calls of 0.2 s, 100 at once."""
+    for (title, where), is_async in itertools.product(places.items(), (False, True)):
+        yield in_processes(1, lambda _, case=(title, where, 10_000, is_async): replay(*case))[0][0]
+
+
+def long_replays(places):
+    """The stores run side by side, to save time."""
+    cases = [*places.items()]
+    yield from sorted(in_processes(3, lambda barrier: replay(*cases[barrier.wait()], 100_000, True), timeout=900)[0])
 
 
 def sharing_commits(places):
@@ -181,6 +181,7 @@ def peers(places, count=1000):
 SECTIONS = {
     live_calls: ["10,000 live calls, 20 ms from", "Leases lost", "Least time left on one, s", "Seconds in all"],
     replays: ["Replay", "Seconds", "Over the least", "Growth in memory, kB"],
+    long_replays: ["A long replay", "Seconds", "Over the least", "Growth in memory, kB"],
     sharing_commits: ["Async recorded calls a second", "One at a time", "100 at once", "Ratio"],
     peers: ["On PostgreSQL", "µs", "Peer", "Peer's µs", "Our rate over theirs", "Two bare commits, µs"],
 }

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import dataclasses
 import re
 from contextvars import Context
 from decimal import Decimal
@@ -235,6 +236,11 @@ def test_a_result_that_cannot_be_stored_is_logged_at_once(caplog):
     assert re.search(r"ERROR .*pay succeeded, but .* can't keep its result .*FakeResponse", caplog.text)
 
 
+@dataclasses.dataclass
+class Receipt:
+    number: int
+
+
 class TestCheckpoint:
     @pytest.mark.parametrize("step", [TimeoutError, KeyError, KeyboardInterrupt, FakeResponse(500), FakeResponse(200)])
     def test_an_unknown_outcome_runs_again_and_a_result_is_kept(self, store, step):
@@ -242,6 +248,12 @@ class TestCheckpoint:
         with contextlib.suppress(BaseException):
             pay()
         assert (pay(), pay(), script.calls) == ("paid", "paid", 2)
+
+    def test_a_result_whose_class_has_changed_runs_again(self, store, monkeypatch):
+        pay = once(store, Script(Receipt(1), "paid"), idempotent=True)
+        pay(), monkeypatch.setattr(Receipt, "__dataclass_fields__", {})
+        assert "has no field number" in str(caught(once(store, int)))
+        assert pay() == pay() == "paid"
 
     def test_verify_is_still_asked(self, store):
         caught(once(store, Script(KeyError), idempotent=True, verify=id))

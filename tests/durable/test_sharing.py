@@ -1,6 +1,7 @@
 """Calls that share a record, and pending calls inside pending calls."""
 
 import asyncio
+import itertools
 from contextvars import Context
 
 import pytest
@@ -186,3 +187,23 @@ def test_a_permit_that_went_stale_while_the_store_was_slow_is_taken_again(fake_c
     update, delays = store.update_many, Script(0, 0.9, 0)  # the second write is the one after the permit
     store.update_many, shop.script = lambda *args: fake_clock.advance(delays()) or update(*args), fake_clock.monotonic
     assert [shop.send(1), shop.send(2)] == pytest.approx([1, 2])
+
+
+@pytest.mark.parametrize("failures", [1, 3])
+def test_an_inner_call_that_is_made_again_with_other_arguments_is_not_sent_as_well(store, failures, fake_clock):
+    charge, stamps = Shop(store, *[ConnectionRefusedError] * failures, 1), itertools.count()
+
+    @charge.policy
+    def checkout(order):
+        charge.send(order, next(stamps))
+
+    caught(checkout, 1)
+    for _ in range(failures + 1):
+        charge.replay(), fake_clock.advance(3600)
+    assert (charge.script.calls, charge.states()) == (failures + 1, [("dead", "superseded")] * failures)
+
+
+def test_dropping_an_outer_call_does_not_set_its_inner_one_off(store):
+    shop = Checkout(store)
+    shop.queue.drop(caught(shop.checkout, 1).id), shop.queue.replay()
+    assert (shop.done, shop.states()) == ([], [("dead", "superseded")])

@@ -39,10 +39,10 @@ def test_what_arrives_meanwhile_shares_one_batch_and_keeps_its_order():
 
 
 def test_a_store_that_fails_or_is_interrupted_does_not_block_the_next_caller():
-    writer = Writer(store := Slow(KeyboardInterrupt, OSError("a bug in the store")), Space("s"))
+    writer = Writer(store := Slow(KeyboardInterrupt, OSError("hunter2")), Space("s"))
     store.gate.set()
     with pytest.raises(KeyboardInterrupt):
         writer.submit("a", add, may_block=True)
-    with pytest.raises(StoreError, match="a bug in the store"):
+    with pytest.raises(StoreError, match=r"raised OSError$"):
         writer.submit("a", add).result()
     assert writer.submit("a", add, may_block=True).result() == 0

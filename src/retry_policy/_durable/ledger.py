@@ -73,7 +73,7 @@ class Ledger:
                 raise refusal(f"this key's entry is damaged, and {UNKNOWN}", call, "unsafe")
             if record and any(record.get(name) != value for name, value in identity.items()):
                 raise refusal("this key has been used for another function, or with other arguments", call)
-            if move.state == "done" and ("result" in record or not plan.idempotent):
+            if move.state == "done" and (not plan.idempotent or _has_a_result(record, call)):
                 return record
             if move.state == "done":  # a checkpoint with no result to give
                 event = "redo"
@@ -115,7 +115,17 @@ def recorded_result(record: Record, call: Call) -> Applied:
     try:
         return Applied(codec.decode(record["result"]))
     except Exception as error:
-        raise refusal("this key has run already, but its stored result can't be read", call) from error
+        why = f": {error}" if isinstance(error, codec.Changed) else ""
+        raise refusal(f"this key has run already, but its stored result can't be read{why}", call) from error
+
+
+def _has_a_result(record: Record, call: Call) -> bool:
+    try:
+        recorded_result(record, call)
+    except LedgerError as error:
+        logger.warning("%s runs again: %s", printable(call.name), error)
+        return False
+    return True
 
 
 def _row_key(key: str) -> str:

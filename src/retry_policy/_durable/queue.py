@@ -1,9 +1,11 @@
 """The pending queue, which keeps each call until it succeeds."""
 
 import builtins
+import functools
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -15,15 +17,15 @@ from .._runtime.ambient import ambient
 from .._runtime.clock import Clock
 from .._runtime.logs import logger, printable
 from .._runtime.names import full_name
-from .._runtime.waiting import AWAITING, BLOCKING
+from .._runtime.waiting import AWAITING, BLOCKING, Mode
 from .._storage import codec
 from .._storage.store import KEEP, Change, Store
 from .ids import Ids
 from .leases import RecordSet
-from .records import LOOK, Event, Move, Record
+from .records import LOOK, Event, Move, Record, inner_records
 from .replay import READ_AHEAD, Replay
 from .senders import Sender, Senders, summary
-from .view import PendingCall, Replayed, Selection, view
+from .view import PendingCall, Replayed, Selection, log_death, view
 
 Omitted = Mapping[str, Any] | Callable[[PendingCall], Mapping[str, Any]] | None
 
@@ -137,7 +139,10 @@ class PendingQueue:
         return 1
 
     def drop(self, id: str) -> None:
-        """Delete a call for good."""
+        """Delete a call for good. Inner calls that were parked with it become dead."""
+        if (seen := self._find(id, LOOK)).state != "running":
+            for inner in inner_records(seen.record):
+                self._supersede(BLOCKING, inner, "its outer call was dropped").result()
         self._ids.follow(_clean(id), BLOCKING, self._by_hand(id, _DROP))
 
     def __len__(self) -> int:
@@ -163,6 +168,12 @@ class PendingQueue:
             problem = "is damaged, and can only be dropped" if move.state == "damaged" else "is being sent now"
             raise RetryPolicyError(f"the record {id} {problem}")
         return move
+
+    def _supersede(self, mode: Mode, id: str, why: str) -> Future[Move]:
+        step = self._records.step(Event("supersede", {"reason": "superseded", "detail": why, "busy": False}))
+        future = self._records.send(mode, id, step, self._now())
+        future.add_done_callback(functools.partial(_log_if_moved, id))
+        return future
 
     def _requeue_if(self, id: str, selection: Selection) -> bool:
         """In one step, as a replay may have put the call in doubt since it was listed."""
@@ -218,6 +229,11 @@ class PendingQueue:
 
     def __repr__(self) -> str:
         return f"PendingQueue({self._records.store!r}, name={self._records.name!r})"
+
+
+def _log_if_moved(id: str, future: Future[Move]) -> None:
+    if future.exception() is None and (move := future.result()).moved:
+        log_death(id, move.record)
 
 
 def _clean(id: object) -> str:

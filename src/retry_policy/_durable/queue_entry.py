@@ -11,7 +11,7 @@ from .._scope import Scope
 from .ids import twin_hash
 from .leases import Lease
 from .queue import PendingQueue
-from .records import Move, Record
+from .records import Move, Record, inner_records
 from .replay import Taken
 from .senders import summary
 from .view import log_death
@@ -31,12 +31,16 @@ class QueueEntry:
         self.replays = 0  # before this one
         self.age = 0.0  # of the record, when it was taken
         self._fields: Record = {}
+        self._outer: Sequence[QueueEntry] = ()  # the calls around it, in the same queue
+        self._made: dict[str, str] = {}  # the functions of the calls that this run has made inside it, by their id
+        self._cleared: set[str] = set()
         self._id: Future[str] | None = None  # on its way from the store
 
-    def describe(self, scope: Scope, key_repeats: bool, outer_ids: Sequence[str]) -> None:
+    def describe(self, scope: Scope, key_repeats: bool, outer: Sequence["QueueEntry"]) -> None:
         """Raises if the arguments can't be stored."""
         fields = self.queue._describe(scope.target, scope.args, scope.kwargs)
-        fields |= {"key": scope.key, "policy": summary(scope.plan), "replays": 0, "inner": 0, "outer": [*outer_ids]}
+        fields |= {"key": scope.key, "policy": summary(scope.plan), "replays": 0, "inner": 0}
+        fields["outer"], self._outer = [each.lease.key for each in outer], outer
         if key_repeats:
             fields["twin"] = twin_hash(fields)
         self._fields = fields
@@ -52,6 +56,9 @@ class QueueEntry:
                 raise Taken
         else:
             await self._join(mode, busy, deadline)
+            for outer in self._outer:
+                outer._made[lease.key] = lease.record["function"]
+                outer._cleared.discard(lease.key)
         self.replays = lease.record["replays"] - (self.replaying and busy)
         self.age = lease.record["due"] - self.queue._records.lease - lease.record["created"]
 
@@ -76,8 +83,25 @@ class QueueEntry:
         return error
 
     def end(self, mode: Mode, event: str, after: float = 0.0, /, **fields: Any) -> Future[Move]:
+        for outer in self._outer if event == "clear" else ():
+            outer._cleared.add(self.lease.key)
+        if self._made:
+            fields["inside"] = self._settle_inner_records(mode)
         self.lease.after_end = functools.partial(self.queue._ids.follow, self.lease.key)
         return self.lease.end(mode, event, after, **fields)
+
+    def _settle_inner_records(self, mode: Mode) -> dict[str, str]:
+        """Returns those that are left.
+
+        If this run has called a function with other arguments than before, as with a timestamp, the earlier call must
+        not be sent as well.
+        """
+        earlier, made = inner_records(self.lease.record), self._made.copy()
+        changed = {function for id, function in made.items() if id not in earlier}
+        for id in [id for id, function in earlier.items() if id not in made and function in changed]:
+            self.queue._supersede(mode, id, "its outer call has made it again with other arguments")
+            del earlier[id]
+        return {id: function for id, function in (earlier | made).items() if id not in self._cleared}
 
     def fail(self, mode: Mode, transient: bool, sent: bool, hint: float | None, fields: Record) -> Future[Move]:
         """Park the call if a replay may get past its failure, and otherwise set it aside."""

@@ -44,7 +44,7 @@ class Recorder:
         if entry is not None:
             if not self.replaying:
                 outer = [each.recorder.in_queue for each in scopes[1:] if each.plan.pending is plan.pending]
-                entry.describe(scopes[0], key_repeats, [each.lease.key for each in outer])
+                entry.describe(scopes[0], key_repeats, outer)
             # With nothing more to wait for, the attempt follows at once, and needs no write of its own.
             await entry.open(mode, not (plan.guards or plan.ledger), deadline)
             record = entry.lease.record

@@ -39,6 +39,7 @@ _TABLE: dict[str, tuple[tuple[str, ...], str | None]] = {
     "give_back": (("mine",), None),  # nothing was sent, so a record that was there before goes back to how it was
     "clear": (("mine", "running", *_IDLE), None),
     "record": (("mine", "running", "absent", *_IDLE), "done"),
+    "supersede": (("parked", "due", "abandoned"), "dead"),  # an inner call that its outer one no longer wants
     "requeue": (_IDLE, "parked"),
     "drop": ((*_IDLE, "done", "damaged"), None),
     "look": ((), None),
@@ -93,6 +94,11 @@ def in_doubt(state: str, record: Record) -> bool:
     return bool(record.get("doubt") or (state == "abandoned" and record.get("busy")))
 
 
+def inner_records(record: Record) -> dict[str, str]:
+    """The calls that its earlier runs left in the queue: each one's function, by its id."""
+    return dict(inside) if isinstance(inside := record.get("inside"), dict) else {}
+
+
 def advance(space: Space, event: Event, value: str | None, now: float) -> tuple[Change, Move]:
     state, old = _parse(value, now, event.owner)
     sources, target = _TABLE[event.name]
@@ -109,10 +115,13 @@ def advance(space: Space, event: Event, value: str | None, now: float) -> tuple[
         if old and state != "done":
             idle_state = "dead" if state == "dead" or not space.indexed else "parked"
             record["was"] = {"state": idle_state, "due": old["due"], "replays": old["replays"], "busy": False}
+        record.pop("result", None)
         if event.name == "claim" and record["busy"]:
             record["replays"] += 1
     elif event.name == "give_back":
         record |= record.pop("was", {})
+    elif event.name == "supersede":
+        record["doubt"] = in_doubt(state, old)
     elif event.name == "extend":
         record["due"] = max(record["due"], old["due"])
 

@@ -94,11 +94,11 @@ class Replay:
                 after, now = page[-1][0], await self._ask(mode, self.record_set.now, self.clock)
                 keys, seen = [key for key, due in page if due <= now], dict[str, Move]()
                 for place, key in enumerate(keys):
+                    seen = seen or await self._look(mode, keys[place : place + READ_AHEAD])
                     while tasks and (len(tasks) >= self.concurrency or self._handled + len(tasks) >= limit):
                         await tasks.one_ended()
                     if self._handled >= limit:
                         break
-                    seen = seen or await self._look(mode, keys[place : place + READ_AHEAD])
                     if self.concurrency == 1:
                         await self._one(mode, key, seen.pop(key))
                     else:

@@ -109,12 +109,16 @@ class Writer:
         for update in batch:
             if (failure := failures.get(update.key)) is not None:
                 # Each caller gets an error of its own. With no cause, it can't be taken for a write of the caller's.
-                known = isinstance(failure, StoreError)
-                update.future.set_exception(StoreError(str(failure) if known else f"{self.store!r}: {failure!r}"))
+                update.future.set_exception(self._copy_of(failure))
             elif update.error is not None:
                 update.future.set_exception(update.error)
             else:
                 update.future.set_result(update.result)
+
+    def _copy_of(self, failure: Exception) -> StoreError:
+        if isinstance(failure, StoreError):
+            return type(failure)(str(failure))
+        return StoreError(f"{self.store!r} raised {type(failure).__name__}")  # its text may hold a password
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
