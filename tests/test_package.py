@@ -31,7 +31,7 @@ PUBLIC = {
 }
 METHODS = {
     "RetryPolicy": "acall amap call map replace",
-    "RateLimiter": "adaptive",
+    "RateLimiter": "adaptive reset",
     "CircuitBreaker": "reset state trip",
     "PendingQueue": "areplay drop list replay requeue",
     "Ledger": "forget",

@@ -85,3 +85,7 @@ class StoreError(RetryPolicyError):
     """The store cannot be reached, read or written."""
 
     _reason: Reason = "lease_lost"
+
+
+class StoreBusy(StoreError):
+    """The store is well, but others kept changing the row."""

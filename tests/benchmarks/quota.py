@@ -1,21 +1,28 @@
 """Bulk jobs against servers with quotas, in virtual time. `--plot FILE` draws one of them."""
 
 import argparse
+import asyncio
+import contextlib
 import itertools
 import logging
 import multiprocessing
 from collections import Counter
+from types import SimpleNamespace
 
 import aiolimiter
 import tenacity
+from botocore.exceptions import CapacityNotAvailableError
+from botocore.retries import adaptive, bucket, throttling
 
 from retry_policy import RateLimiter
-from tests.support.quota_jobs import Job, paced
-from tests.support.quotas import KINDS, SlidingWindow
+from tests.support.quota_jobs import Job, paced, with_estimates
+from tests.support.quotas import KINDS, STYLES, SlidingWindow
 
 USUAL = [(10, 5), (20, 10), (60, 60), (100, 60), (300, 60)]
 OTHERS = [(12, 7), (35, 20), (75, 45), (130, 40), (250, 55)]  # held out: never fit the adaptive limiter on these
-FAST = [(1000, 60), (200, 10)]
+FAST = [(24, 1), (45, 1), (330, 10)]  # held out too, as are the next two
+REPORTED = [(35, 20), (130, 40), (250, 55)]
+TOKENS = [(30_000, 60), (24_000, 90)]
 
 
 def with_tenacity(send, loop):
@@ -35,13 +42,40 @@ def with_aiolimiter(job):
     def decorate(send, loop):
         limiter = aiolimiter.AsyncLimiter(job.limit, job.per)
 
-        async def limited():
+        async def limited(cost):
             async with limiter:
-                return await send()
+                return await send(cost)
 
         return with_tenacity(limited, loop)
 
     return decorate
+
+
+def with_botocore(send, loop):
+    """Its adaptive limiter, on the loop's time. Its bucket blocks, so the waiting is done here."""
+
+    class Clock(bucket.Clock):
+        current_time = staticmethod(loop.time)
+
+    tokens = bucket.TokenBucket(max_rate=1, clock=Clock())
+    detector = SimpleNamespace(is_throttling_error=lambda response: response.status == 429)
+    cubic = throttling.CubicCalculator(starting_max_rate=0, start_time=loop.time())
+    limiter, turn = (
+        adaptive.ClientRateLimiter(cubic, adaptive.RateClocker(Clock()), tokens, detector, Clock()),
+        asyncio.Lock(),
+    )
+
+    async def limited(cost):
+        async with turn:
+            while limiter._enabled:
+                with contextlib.suppress(CapacityNotAvailableError):
+                    tokens.acquire(block=False)
+                    break
+                await asyncio.sleep(max((1 - tokens.available_capacity) / tokens.max_rate, 0.001))
+        limiter.on_receiving_response(response=(response := await send(cost)))
+        return response
+
+    return with_tenacity(limited, loop)
 
 
 CLIENTS = {
@@ -49,12 +83,14 @@ CLIENTS = {
     "RateLimiter.adaptive()": lambda job: paced(RateLimiter.adaptive()),
     "tenacity": lambda job: with_tenacity,
     "tenacity + aiolimiter": with_aiolimiter,
+    "tenacity + botocore's adaptive mode": lambda job: with_botocore,
+    "RateLimiter(cost=, used=)": lambda job: paced(with_estimates(job)),
 }
 
 
-def jobs(limits, change=1, workers=(8, 20, 50)):
-    cases = itertools.product(KINDS, limits, workers, (True, False))
-    return [Job(kind, *limit, *rest, change, seed=seed) for seed, (kind, limit, *rest) in enumerate(cases)]
+def jobs(limits, change=1, workers=(8, 50), hints=(True, False), **options):
+    cases = enumerate(itertools.product(KINDS, limits, workers, hints), 1000)
+    return [Job(kind, *limit, *rest, change, seed=seed, **options) for seed, (kind, limit, *rest) in cases]
 
 
 def measure(client, job):
@@ -80,21 +116,27 @@ def plot(path):
 
 
 def main():
-    known, adaptive, *_ = CLIENTS
-    groups = [(client, "steady", jobs(USUAL)) for client in CLIENTS]
-    groups += [(client, "other limits", jobs(OTHERS)) for client in (known, adaptive)]
-    groups += [(adaptive, "halves", jobs(USUAL + OTHERS, 0.5)), (adaptive, "doubles", jobs(USUAL + OTHERS, 2))]
-    groups += [
-        (adaptive, "1,000 a minute and more", jobs(FAST)),
-        (adaptive, "1 or 2 workers", jobs(USUAL, workers=(1, 2))),
-    ]
+    stated, unknown, *peers, settling = CLIENTS
+    one = {"workers": (20,)}
+    reported = {"limits": REPORTED, "hints": (True,), **one}
+    groups = [(client, "steady", jobs(USUAL, **one)) for client in (stated, unknown, *peers)]
+    groups += [(unknown, "other limits", jobs(OTHERS)), (unknown, "1 or 2 workers", jobs(OTHERS[::4], workers=(1, 2)))]
+    groups += [(unknown, name, jobs(OTHERS, change, **one)) for name, change in (("halves", 0.5), ("doubles", 2))]
+    groups += [(client, "24 to 45 a second", jobs(FAST, rows=3000, **one)) for client in (unknown, peers[-1])]
+    groups += [(unknown, f"reported, {style} style", jobs(style=style, **reported)) for style in STYLES]
+    for trouble in ("stale", "out of order", "absent", "shared"):
+        groups += [(unknown, f"reported, but {trouble}", jobs(style="Discord", trouble=trouble, **reported))]
+    tokens = {"limits": TOKENS, "hints": (True,), "tokens": True, **one}
+    groups += [(unknown, "reported, in tokens", jobs(style="OpenAI", **tokens))]
+    groups += [(settling, "tokens, estimated at 5x", jobs(**tokens))]
+    groups += [(stated, "10 or 25 a second, 40 ms of jitter", jobs([(10, 1), (25, 1)], jitter=0.04, **one))]
     print("| Client | Limit | Cases | Most 429s | Most rows lost | Time, median | Time, worst |\n" + "|---" * 7 + "|")
     with multiprocessing.Pool() as pool:
         for client, title, cases in groups:
             throttled, lost, times = map(
                 sorted, zip(*pool.starmap(measure, [(client, job) for job in cases]), strict=True)
             )
-            figures = f"{throttled[-1]:,} ({throttled[-1] / 1500:.1%}) | {lost[-1]}"
+            figures = f"{throttled[-1]:,} ({throttled[-1] / cases[0].rows:.1%}) | {lost[-1]}"
             figures += f" | {times[len(times) // 2]:.3f}x | {times[-1]:.3f}x"
             print(f"| {client} | {title} | {len(cases)} | {figures} |", flush=True)
 

@@ -3,11 +3,13 @@ import contextlib
 import logging
 
 import anyio
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from retry_policy import CircuitBreaker, CircuitOpenError, RateLimiter, RetryBudget, failure_of, fixed, retry_policy
+from retry_policy.integrations.httpx import RetryTransport
 from retry_policy.testing import FakeClock, FakeResponse
 from tests.support.quota_jobs import outage
 from tests.support.script import Script, StatusError, caught
@@ -247,3 +249,22 @@ class TestBudget:
         assert self.retries(budget := RetryBudget(0, reserve=3)) == 3
         fake_clock.advance(120)
         assert self.retries(budget) == 3
+
+
+def test_one_dead_host_does_not_open_it_for_another(store, fake_clock):
+    def answer(request):
+        return httpx.Response(503 if request.url.host == "dead.test" else 200)
+
+    breaker = CircuitBreaker(2, by=lambda call: call.arguments["request"].url.host, name="hosts", store=store)
+    with httpx.Client(transport=RetryTransport(retry_policy(breaker=breaker), httpx.MockTransport(answer))) as client:
+        assert type(caught(client.get, "http://dead.test")) is CircuitOpenError
+        assert (client.get("http://well.test").status_code, breaker.state) == (200, "open")
+        breaker.reset()
+        assert breaker.state == "closed"
+
+
+def test_idle_tenants_are_forgotten(fake_clock):
+    breaker = CircuitBreaker(by=lambda call: call.arguments["x"])
+    for tenant in range(3000):
+        retry_policy(breaker=breaker).call(abs, tenant), fake_clock.advance(1)
+    assert len(breaker._holders.get(fake_clock).known) < 500

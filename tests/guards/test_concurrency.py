@@ -87,7 +87,6 @@ def test_nothing_leaks_under_random_cancellation(plans):
 
     with FakeClock() as clock:
         asyncio.run(main())
-        for line, places in ((limit._lines.real, 2), (limiter._allowance(clock, None).line, 1)):
-            assert (line.free, len(line.waiting)) == (places, 0)
+        assert limit._lines.real.is_empty and limiter._supply(clock, None).line.is_empty
         clock.advance(2 if breaker.state == "open" else 0)
         assert policy.call(int) == 0

@@ -1,6 +1,4 @@
 import asyncio
-import contextlib
-import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +12,6 @@ from hypothesis import strategies as st
 from retry_policy import ConcurrencyLimit, LimitError, RateLimiter, failure_of, fixed, retry_policy
 from retry_policy._guards.pacing.even import Pace
 from retry_policy.testing import FakeClock, FakeResponse
-from tests.support.quota_jobs import Job, paced
-from tests.support.quotas import KINDS
 from tests.support.script import Script, StatusError, caught
 from tests.support.timeline import times, together
 
@@ -61,7 +57,7 @@ def test_each_tenant_has_its_own_allowance_in_bounded_memory(fake_clock):
     assert fake_clock.monotonic() == pytest.approx(2.05)
     for tenant in range(10_000):
         starts(limiter, fake_clock, [tenant]), fake_clock.advance(0.1)
-    assert len(limiter._allowances.get(fake_clock).tenants) < 400
+    assert len(limiter._supplies.get(fake_clock).known) < 400
     with pytest.raises(TypeError, match="by must be hashable"):
         starts(limiter, fake_clock, [[]])
 
@@ -96,7 +92,7 @@ def test_the_log_of_a_large_limit_stays_small():
     state = rule.initial
     for step in range(30_000):
         state, _ = rule.take(state, step / 10_000, 1, True)
-    assert len(state[3]) <= 10
+    assert len(state[4]) <= 10
 
 
 def test_waiters_go_in_order_and_a_cancelled_one_wastes_nothing(run, fake_clock):
@@ -124,7 +120,7 @@ def test_one_throttle_pauses_those_already_waiting(make, headers, pause, run, fa
         return script()
 
     ends = together(run, fake_clock, *[(0, lambda: policy.acall(slow))] * 3)
-    assert times(ends) == [pause + 3, pause + 1, pause + 2]
+    assert times(ends) == pytest.approx([pause + 3.06, pause + 1, pause + 2.03], abs=0.001)  # 3% slower
     assert f"RateLimiter(41, per=40, name='api') was throttled, and pauses all its callers for {pause} s" in caplog.text
 
 
@@ -247,42 +243,49 @@ def test_bad_values(make, option):
         make()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("limit", "per", "workers", "hints"), [(10, 5, 8, False), (300, 60, 50, True)])
-class TestABulkJob:
-    @pytest.fixture(autouse=True)
-    def quiet(self, caplog):
-        caplog.set_level(logging.ERROR, "retry_policy")
-
-    def test_with_a_known_limit(self, kind, limit, per, workers, hints):
-        throttled, lost, time = Job(kind, limit, per, workers, hints, rows=700).run(paced(RateLimiter(limit, per)))
-        assert (throttled, lost, time <= 1.03) == (0, 0, True)
-
-    @pytest.mark.parametrize("change", [1, 0.5, 2])
-    def test_with_an_unknown_one(self, kind, limit, per, workers, hints, change):
-        throttled, lost, time = Job(kind, limit, per, workers, hints, change).run(paced(RateLimiter.adaptive()))
-        assert (throttled <= 90, lost, time <= 1.15) == (True, 0, True)
+def test_a_throttle_slows_a_stated_limit_a_little_and_it_recovers(fake_clock):
+    policy = retry_policy(limiter=every_second(), max_tries=1)
+    [policy.call(FakeResponse, 429) for _ in range(20)], [policy.call(int) for _ in range(3)]
+    assert fake_clock.sleeps[-1] == pytest.approx(1.25, abs=0.001)
+    state = policy.limiter._supply(fake_clock, None).holder.state
+    for second in range(25_000):
+        state, _ = policy.limiter._rule.take(state, 1e6 + 2 * second, 1, True)
+    assert policy.limiter._rule.take(state, 1e6 + 2 * second, 1, True)[1] == pytest.approx(1)
 
 
-def test_an_adaptive_rate_does_not_climb_while_it_is_not_used(fake_clock):
-    policy = retry_policy(limiter=RateLimiter.adaptive())
-    for _ in range(2000):
-        policy.call(int), fake_clock.advance(10)
-    policy.call(int), policy.call(int)
-    assert fake_clock.sleeps == [pytest.approx(0.25, rel=0.02)]
+@pytest.mark.parametrize("make", [every_second, RateLimiter.adaptive])
+def test_reset_ends_a_pause_for_those_who_wait(make, run, fake_clock):
+    policy = retry_policy(limiter=make(), max_tries=1)
+    policy.call(FakeResponse, 429, {"Retry-After": "100"})
+
+    async def reset():
+        policy.limiter.reset()
+
+    assert times(together(run, fake_clock, (0, lambda: policy.acall(int)), (7, reset))) == [7, 7]
 
 
-def test_an_idle_night_does_not_slow_an_adaptive_limiter(fake_clock):
-    policy = retry_policy(limiter=RateLimiter.adaptive())
-    policy.call(int), fake_clock.advance(40_000)
-    for step in [*[1] * 50, FakeResponse(429), 1]:
-        with contextlib.suppress(Exception):
-            policy.replace(max_tries=1).call(Script(step))
-    policy.call(int)
-    assert fake_clock.sleeps[-1] < 0.3
+class TestUsed:
+    def policy(self, used=lambda result: result, **options):
+        return retry_policy(limiter=RateLimiter(41, per=40, cost=lambda call: 10, used=used, **options))
 
+    def test_the_true_cost_is_settled_up_or_down(self, store, fake_clock):
+        send = self.policy(name="tokens", store=store)(lambda used: starts.append(fake_clock.monotonic()) or used)
+        starts = []
+        [send(used) for used in (2, 3, 15, 1)]
+        assert starts == pytest.approx([0, 2, 5, 20], abs=0.001)
 
-@pytest.mark.parametrize("kind", KINDS[:2])
-def test_an_adaptive_limiter_loses_no_row_to_probing_with_one_worker(kind, caplog):
-    caplog.set_level(logging.ERROR, "retry_policy")
-    assert Job(kind, 300, 60, workers=1, hints=False).run(paced(RateLimiter.adaptive()))[1] == 0
+    def test_a_refund_wakes_the_next_caller(self, run, fake_clock):
+        async def send():
+            await fake_clock.asleep(3)
+            return 2
+
+        policy = self.policy()
+        assert times(together(run, fake_clock, *[(0, lambda: policy.acall(send))] * 2)) == [3, 6]
+
+    @pytest.mark.parametrize("answer", [KeyError, None, -1])
+    def test_if_it_fails_the_estimate_stands_and_the_result_is_kept(self, answer, fake_clock, caplog):
+        policy = self.policy(Script(answer))
+        assert (policy.call(int), policy.call(fake_clock.monotonic), "used" in caplog.text) == (0, 10, True)
+
+    def test_it_needs_an_estimate(self):
+        assert "used needs cost" in str(caught(RateLimiter, 5, used=len))

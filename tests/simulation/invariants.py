@@ -41,8 +41,8 @@ def lost_work(interpreter, replays_met_faults=False):
             yield f"the write {write} was reported done, and was never applied"
     # A call whose outcome is unknown is kept for a person instead.
     stuck = [record for record in records if record.state == "dead" or record.reason == "unverified"]
-    if replays_met_faults:  # it may have been refused for good, or be held up by a call that is kept
-        stuck += [record for record in records if record.replays]
+    if replays_met_faults and any(record.replays for record in records):
+        stuck = records  # they go on failing, or wait for a call that does
     kept = {record.function.partition(":")[2] for record in stuck if record.in_doubt or replays_met_faults}
     for call in interpreter.program.root.walk():
         missing = call.id in interpreter.reports.parked and [write for write in needed(call) if not applied[write]]

@@ -100,7 +100,7 @@ class Worker(Interpreter):
         mishap = None if self.is_dead else self.world.mishap(point)
         if mishap == "crash":
             self.is_dead = True
-            self.world.reports.parked.update(self.world.running_calls())  # these must be sent in the end
+            self.world.reports.parked.update(self.world.running_calls("pending"))  # these must be sent in the end
         elif mishap == "pause":
             self.world.pause(self)
         elif mishap:
@@ -159,7 +159,8 @@ class World:
         self.mishaps_left -= 1
         self.story.append((mishap := self.dice.choice(MISHAPS[point]), point))
         if "store" in point:  # between the write that announces an attempt and the attempt, no one can tell
-            self.begun.update(call for call, record in self.running_calls().items() if record["busy"])
+            for kind in ("pending", "ledger"):
+                self.begun.update(call for call, record in self.running_calls(kind).items() if record["busy"])
         # A call that is cut short is sent again, with whatever the library could not know to be a write.
         for step in self.program.root.walk():
             if isinstance(step, Write) and (step.vouched or not step.declared):
@@ -168,9 +169,9 @@ class World:
                 self.server.excused.update(step.writes())
         return mishap
 
-    def running_calls(self):
+    def running_calls(self, kind):
         """The records that the worker whose turn it is holds, by their call."""
-        rows = [json.loads(row[0]) for (space, _), row in self.store._rows.items() if space.startswith("pending/")]
+        rows = [json.loads(row[0]) for (space, _), row in self.store._rows.items() if space.startswith(kind)]
         return {int(row["function"].rpartition("_")[2]): row for row in rows if row["owner"] in records.live}
 
     def pause(self, worker):

@@ -83,6 +83,10 @@ def _module(name: str) -> Any:
     return importlib.import_module(name, "retry_policy")
 
 
+def call_of(scope: Scope) -> Call:
+    return Call(scope.target.name, functools.partial(scope.target.arguments, scope.args, scope.kwargs))
+
+
 class Run:
     """A call's state, from its first attempt to its last. Only its own methods change it."""
 
@@ -141,8 +145,7 @@ class Run:
     @property
     def call(self) -> Call:
         if self._call is None:
-            scope = self.scope
-            self._call = Call(scope.target.name, functools.partial(scope.target.arguments, scope.args, scope.kwargs))
+            self._call = call_of(self.scope)
         return self._call
 
     @property
@@ -383,7 +386,7 @@ class Run:
         decision, refusal = decide(facts), None
 
         if self._permits is not None:
-            news = Report(verdict, duration, facts.wait, decision.reason is None, self.number + 1 == plan.max_tries)
+            news = Report(verdict, duration, facts.wait, decision.reason is None, plan.max_tries - self.number)
             if veto := await self._permits.report(self.mode, news):
                 facts.veto, refusal = veto
                 decision = decide(facts)
@@ -483,7 +486,7 @@ class Run:
         if self._recorder is not None:
             await self._recorder.succeed(self.mode, value)
         if duration is not None and self._permits is not None:
-            await self._permits.report(self.mode, Report(None, duration))
+            await self._permits.report(self.mode, Report(None, duration, value=value))
         if duration is not None and (self.plan.on_attempt is not None or ambient.on_attempt):
             await report.tell(self.plan, "on_attempt", self._record(duration), self.mode)
         return DONE
@@ -533,11 +536,11 @@ class Run:
 
     def abandon(self, error: BaseException | None) -> None:
         """End without waiting, as the call was cancelled or interrupted, or a callback failed."""
+        if self._permits is not None:
+            self._permits.release(self.mode)
         if not self.scope.is_live:  # it has been abandoned already
             return
         attempt, unsettled = self.attempt, self.phase in (RUNNING, TRIED)
-        if self._permits is not None:
-            self._permits.release(self.mode)
         if unsettled and attempt.facts is None:  # cut off, so its reply is lost
             chain = [] if attempt.error is None else chains.chain(attempt.error, self._handling)
             verdict = errors.read(chain[0], chain, self._handling, self.scope.clock) if chain else Verdict()

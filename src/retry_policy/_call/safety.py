@@ -59,6 +59,9 @@ class Safety:
     def calls_at_risk(self) -> Iterator[tuple[Scope, Standing]]:
         """The outer calls whose replay could double this one, and what they must then assume of it."""
         standing = IN_DOUBT if self.scopes[0].plan.pending is None else UNFINISHED
+        if standing is UNFINISHED and self._inner_key is not None:
+            # Its key may come from an unsafe call in between. A replay would then not find its record again.
+            yield from ((each, standing) for each in self.scopes[1:] if each.recorder and each.recorder.inner)
         for place, scope in enumerate(self.scopes[1:] if self._first_warned else (), 1):
             if standing is IN_DOUBT and scope.plan.idempotent:
                 break

@@ -19,6 +19,8 @@ class Allowance(NamedTuple):
     limit: float | None
     remaining: float | None
     reset: float | None  # seconds from now
+    rounding: float = 0.0  # by which the reset may come earlier
+    window: float | None = None  # the period of the limit
 
 
 class Allowances(list[Allowance]):
@@ -48,10 +50,17 @@ def read(headers: Mapping[str, str], now: float) -> Allowances:
     return Allowances(_each(headers, now))
 
 
+def in_headers(headers: Mapping[str, str], now: float) -> list[Allowance]:
+    """Those that a limiter can follow. A response from a cache says nothing of the present."""
+    if hints.number(headers.get("age")):
+        return []
+    return [each for each in _each(headers, now) if each.remaining is not None and each.reset]
+
+
 def _each(headers: Mapping[str, str], now: float) -> Iterator[Allowance]:
     for name, text in headers.items():
         if name == "ratelimit":
-            yield from _ietf(text.lower(), now)
+            yield from _ietf(text.lower(), headers.get("ratelimit-policy", "").lower(), now)
         elif not re.search(_ABOUT_A_LIMIT, name):
             continue
         elif "remaining" in name:
@@ -61,10 +70,14 @@ def _each(headers: Mapping[str, str], now: float) -> Iterator[Allowance]:
             limit, remaining = (
                 hints.number(headers.get(stem.replace("reset", word))) for word in ("limit", "remaining")
             )
-            yield Allowance(name, limit, remaining, hints.reset_time(name, text, hints.server_time(headers, now)))
+            reset = hints.reset_time(name, text, hints.server_time(headers, now))
+            # Times are rounded up to the second. The date that a point in time is measured from is rounded down.
+            is_a_point = (hints.number(text) or 0) > 1e9 or ":" in text
+            rounding = (not re.search(r"\.|ms", text) and not name.endswith("-ms")) + (is_a_point and "date" in headers)
+            yield Allowance(name, limit, remaining, reset, rounding)
 
 
-def _ietf(text: str, now: float) -> Iterator[Allowance]:
+def _ietf(text: str, policies: str, now: float) -> Iterator[Allowance]:
     """The drafts have a list of policies, or earlier one set of limit=, remaining= and reset=."""
     for item in text.split(",") if ";" in text else [text]:
         found = dict(re.findall(_PARAMETER, item))
@@ -72,6 +85,7 @@ def _ietf(text: str, now: float) -> Iterator[Allowance]:
             found.get(a) or found.get(b) or found.get(c) for a, b, c in (("r", "a", "remaining"), ("t", "w", "reset"))
         )
         name = item.partition(";")[0].strip(' "') if ";" in item else ""
-        yield Allowance(
-            name, hints.number(found.get("limit")), hints.number(remaining), hints.parse_retry_after(reset, now=now)
-        )
+        listed = [each for each in policies.split(",") if each.partition(";")[0].strip(' "') == name]
+        policy = dict(re.findall(_PARAMETER, listed[0] if listed else "" if "," in policies else policies))
+        limit, window = hints.number(found.get("limit") or policy.get("q")), hints.number(policy.get("w"))
+        yield Allowance(name, limit, hints.number(remaining), hints.parse_retry_after(reset, now=now), 1.0, window)

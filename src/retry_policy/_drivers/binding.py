@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _scope
-from .._call.run import Run
+from .._call import report
+from .._call.attempt import AttemptState
+from .._call.run import Run, call_of
 from .._callables.parameters import Args, Kwargs
 from .._callables.streams import FILES, has_stream
 from .._callables.target import ASYNC_KINDS, Kind, Target
@@ -68,8 +70,6 @@ class Binding:
             or plan.idempotent is False
             or plan.durable
             or plan.attempt_timeout
-            or plan.on_attempt is not None
-            or ambient.on_attempt
             or plan.classifier.sees_every_result
             or (plan.async_options and self.mode is BLOCKING)  # to be refused
             or (plan.guards and target.defers)  # the attempt starts only when its coroutine is awaited
@@ -119,12 +119,14 @@ class Setup:
     The call's link is `[outer link, setup, what start() returned, *the values of the wrapper's parameters]`.
     """
 
-    __slots__ = ("_mode", "_target", "_unpack", "clock", "gate", "plan", "start")
+    __slots__ = ("_mode", "_target", "_unpack", "clock", "gate", "has_hooks", "is_plain", "plan", "start")
 
     def __init__(self, binding: Binding) -> None:
         self.plan = plan = binding.plan
         self.clock = plan.clock or ambient.clock
         self.gate = gate_for(plan.guards, self.clock)
+        self.has_hooks = plan.on_attempt is not None or bool(ambient.on_attempt)
+        self.is_plain = self.gate is None and not self.has_hooks  # a success has nobody to tell
         self._mode = binding.mode
         self._target = binding.target
         self._unpack = binding.unpack
@@ -151,11 +153,25 @@ class Setup:
                 return self.resume(link, value)
         if self.gate is not None:
             self.gate.succeeded(link[2])
+        if self.has_hooks:
+            return None  # `tell` must follow
         if outer is None:
             link.clear()
         else:
             _scope.close(link)
         return None
+
+    async def tell(self, link: Link, value: Any) -> None:
+        """Tell the hooks of a call that `finish` has found to be a success, and end it."""
+        try:
+            began, scope = link[2][0] if self.gate else link[2], self.open_scope(link)
+            labels = report.NO_LABELS if self.plan.labels is None else report.labels_of(self.plan, call_of(scope))
+            attempt = AttemptState(began)
+            attempt.value = value
+            record = report.describe(attempt, 1, self.clock.monotonic() - began, scope, labels)
+            await report.tell(self.plan, "on_attempt", record, self._mode)
+        finally:
+            _scope.close(link)
 
     def resume(self, link: Link, value: Any = None) -> Run:
         """Build the `Run` after all, as the first attempt did not simply succeed."""

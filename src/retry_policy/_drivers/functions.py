@@ -25,11 +25,15 @@ class NeedsALoop(TypeError):
 
 def drive(run: Run, hand_over: Callable[[Run], Any] | None = None) -> Any:
     scope = run.scope
-    while run.proceed():
-        with run:
-            run.attempt.value = scope.target.fn(*scope.args, **scope.kwargs)
-        if type(run.attempt.value) not in plain_types and is_deferred(run.attempt.value):
-            return (hand_over or _hand_over)(run)
+    try:
+        while run.proceed():
+            with run:
+                run.attempt.value = scope.target.fn(*scope.args, **scope.kwargs)
+            if type(run.attempt.value) not in plain_types and is_deferred(run.attempt.value):
+                return (hand_over or _hand_over)(run)
+    except BaseException as error:  # an interrupt may come between any two steps
+        run.abandon(error)
+        raise
     return run.outcome()
 
 

@@ -19,6 +19,7 @@ from .._callables.target import Kind, Target
 from .._classify.bodies import STATUSES as BODY_STATUSES
 from .._classify.responses import MAX_CACHED_TYPES, finished_types
 from .._runtime.names import without_partials
+from .._runtime.waiting import complete
 from .._scope import active
 from .binding import Binding, Unpack
 from .functions import carry_on, dispatch, drive_async, next_step
@@ -34,8 +35,8 @@ def make(binding, fn, target):
             return {begin}(binding.start(*binding.unpack([{values}])))
         outer = get_link()
         link = [outer, setup, started, {values}]
-        token = set_link(link)
         try:
+            token = set_link(link)
             value = {call}
         except BaseException as error:
             value = None
@@ -43,20 +44,20 @@ def make(binding, fn, target):
                 raise
         else:
             try:  # the commonest case of `setup.finish`, without the cost of calling it
-                if outer is None and setup.gate is None and {not_deferred}(
+                if outer is None and setup.is_plain and {not_deferred}(
                     not hasattr(value, "headers") or (getattr(value, "status_code", 0) or value.status) < 400
                 ):
                     link.clear()
                     return value
             except Exception:
                 pass
-            if (run := setup.finish(link, value)) is None:
-                return value
+            run = setup.finish(link, value)
         finally:
-            try:
-                reset_link(token)
-            except ValueError:  # the collector is closing this coroutine, from another context
-                pass
+            {leave}
+        if run is None:
+            if setup.has_hooks:
+                {tell}
+            return value
         value = token = None
         {carry_on}
     return wrapper
@@ -65,12 +66,20 @@ _SYNC_PARTS = {
     "async_": "",
     "begin": "dispatch",
     "not_deferred": "type(value) in finished_types and ",
+    "leave": "set_link(outer)",  # an interrupt may have come before there was a token
+    "tell": "complete(setup.tell(link, value))",
     "carry_on": "return carry_on(run)",
 }
 _ASYNC_PARTS = {
     "async_": "async ",
     "begin": "await drive_async",
     "not_deferred": "",
+    "leave": """\
+try:
+                reset_link(token)
+            except (ValueError, NameError):  # the collector is closing it from another context, or an interrupt came
+                pass""",
+    "tell": "await setup.tell(link, value)",
     # The loop of `drive_async`. Awaiting that would add a frame, and so a tenth, to what each waiting call holds.
     "carry_on": """\
 while await run.advance(sleep=False):
@@ -128,6 +137,7 @@ _GLOBALS = {
     "CoroutineType": CoroutineType,
     "any_stream": any_stream,
     "carry_on": carry_on,
+    "complete": complete,
     "dispatch": dispatch,
     "drive_async": drive_async,
     "finished_types": finished_types,

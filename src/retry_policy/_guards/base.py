@@ -30,7 +30,8 @@ class Report(NamedTuple):
     duration: float
     wait: float = 0.0  # the wait that the failure calls for
     retrying: bool = False  # whether another attempt follows, unless this guard vetoes it
-    last_chance: bool = False  # whether that attempt would be the call's last
+    tries_left: float = 0
+    value: Any = None  # what a success returned
 
 
 class Veto(NamedTuple):
@@ -68,10 +69,11 @@ class Permit:
 
 
 class Shortcut(NamedTuple):
-    """A guard's own steps, for a first attempt that it can admit on the spot. Both are given the time."""
+    """A guard's own steps, for a first attempt that it can admit on the spot."""
 
-    admit: Callable[[float], Any]  # a ticket, or None to go the long way. It may take nothing that needs `release`
+    admit: Callable[[float], Any]  # from the time to a ticket, or to None to go the long way
     succeeded: Callable[[float, Any], None] | None = None  # is given the ticket too
+    cancel: Callable[[Any], None] | None = None  # a later guard has not admitted the attempt after all
 
 
 class Guard(ABC):

@@ -1,6 +1,7 @@
 """The circuit breaker. Its transitions are in `circuit.py`."""
 
 import logging
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +16,7 @@ from .._runtime.waiting import AWAITING, Mode
 from .._storage.store import Store
 from . import circuit
 from .base import Guard, Permit, Report, Shortcut, Terms, Veto
-from .state import GuardState, PerClock, StateHolder, T, Transition, identity
+from .state import GuardState, PerClock, StateHolder, T, Tenants, Transition, identity, tenant_of
 
 _STATES: tuple[BreakerState, ...] = ("closed", "open", "half_open")
 
@@ -35,6 +36,7 @@ class CircuitBreaker:
         cooldown: How long to stay open, and how long a probe may hang before another goes.
         failure_ratio: The share of the window's attempts that must have failed.
         min_attempts: How many attempts the window needs before the ratio counts.
+        by: Names the call's host or tenant. Each gets a state of its own.
         name: For logs and listeners, and to find shared state.
         store: Share the breaker with other processes.
     """
@@ -47,6 +49,7 @@ class CircuitBreaker:
         *,
         failure_ratio: float = 0.5,
         min_attempts: int = 10,
+        by: Callable[[Call], Hashable] | None = None,
         name: str | None = None,
         store: Store | None = None,
     ) -> None:
@@ -58,13 +61,24 @@ class CircuitBreaker:
             _validate.count("min_attempts", min_attempts),
         )
         self.name, self._shared = _, shared = identity("breaker", name, store, rule.window + rule.cooldown)
-        self._holders = PerClock(lambda clock: StateHolder(circuit.INITIAL, clock, shared))
+        self._by = None if by is None else _validate.plain_function("by", by)
+
+        def is_idle(holder: StateHolder) -> bool:
+            return holder.clock.monotonic() - holder.used > rule.window + rule.cooldown
+
+        self._holders = PerClock(
+            lambda clock: Tenants(lambda key: StateHolder(circuit.INITIAL, clock, shared, key), is_idle)
+        )
         self._clock: Clock | None = None  # the `clock` option of the policy that used it last
 
     @property
     def state(self) -> BreakerState:
-        """`"closed"`, `"open"` or `"half_open"`. With a store, reading it blocks, as do `trip` and `reset`."""
-        return _STATES[self._by_hand(self._rule.look)]
+        """`"closed"`, `"open"` or `"half_open"`. With a store, reading it blocks, as do `trip` and `reset`.
+
+        With `by`, these three cover the tenants that this process has called of late, and the state is the worst one.
+        """
+        phases = self._by_hand(self._rule.look)
+        return _STATES[circuit.OPEN if circuit.OPEN in phases else max(phases)]
 
     def trip(self) -> None:
         """Open the breaker for one cooldown."""
@@ -74,8 +88,10 @@ class CircuitBreaker:
         """Close the breaker and forget its failures."""
         self._by_hand(self._rule.reset)
 
-    def _by_hand(self, step: Transition[Any]) -> int:
-        return int(self._announce(*self._holders.get(self._clock or ambient.clock).apply(_watched, step)))
+    def _by_hand(self, step: Transition[Any]) -> list[int]:
+        tenants = self._holders.get(self._clock or ambient.clock)
+        holders = (tenants.all()[1:] if self._by else None) or [tenants.common]
+        return [self._announce(*holder.apply(_watched, step)) for holder in holders]
 
     def _guard(self) -> Guard:
         return _Guard(self)
@@ -121,11 +137,13 @@ class _Guard(Guard):
 
     def permit(self, call: Call, clock: Clock, ticket: int | None = None) -> Permit:
         self._breaker._clock = self._own_clock
-        return _Permit(self._breaker, clock, circuit.REFUSED if ticket is None else ticket)
+        breaker = self._breaker
+        holder = breaker._holders.get(clock).get(tenant_of(call, breaker._by, breaker._shared))
+        return _Permit(breaker, holder, circuit.REFUSED if ticket is None else ticket)
 
     def shortcut(self, clock: Clock) -> Shortcut | None:
         breaker, own_clock = self._breaker, self._own_clock
-        holder, record = breaker._holders.get(clock), breaker._rule.record
+        holder, record = breaker._holders.get(clock).common, breaker._rule.record
 
         def admit(now: float) -> int | None:
             breaker._clock, state = own_clock, holder.state
@@ -135,7 +153,7 @@ class _Guard(Guard):
             with holder.lock:
                 holder.state, _ = record(holder.state, now, ticket, circuit.SUCCESS)
 
-        return None if self.is_shared else Shortcut(admit, succeeded)
+        return None if self.is_shared or breaker._by else Shortcut(admit, succeeded)
 
 
 class _Permit(Permit):
@@ -143,11 +161,11 @@ class _Permit(Permit):
 
     __slots__ = ("_breaker", "_holder", "_ticket")
 
-    def __init__(self, breaker: CircuitBreaker, clock: Clock, ticket: int) -> None:
-        self._breaker, self._holder, self._ticket = breaker, breaker._holders.get(clock), ticket
+    def __init__(self, breaker: CircuitBreaker, holder: StateHolder, ticket: int) -> None:
+        self._breaker, self._holder, self._ticket = breaker, holder, ticket
 
     async def admit(self, terms: Terms) -> bool:
-        breaker = self._breaker
+        breaker, self._holder.used = self._breaker, self._holder.clock.monotonic()
         change = await self._holder.run(terms.mode, _watched, breaker._rule.admit, self._ticket, undo=self._undo)
         self._ticket, wait = change[0]
         breaker._announce(*change)
@@ -179,7 +197,9 @@ class _Permit(Permit):
             self._give_back(mode, ticket)
 
     def _give_back(self, mode: Mode, ticket: int) -> None:
-        self._holder.clean_up(mode, self._breaker._rule.record, ticket, circuit.NEITHER)
+        (self._holder.apply if mode.may_block else self._holder.send)(
+            self._breaker._rule.record, ticket, circuit.NEITHER
+        )
 
 
 def _health(verdict: Verdict | None) -> int:

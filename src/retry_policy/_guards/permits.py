@@ -15,17 +15,21 @@ Admission = list[Any]  # the time, and then each guard's ticket
 class Gate:
     """The shortcuts of all the guards, for a first attempt that none of them makes wait."""
 
-    __slots__ = ("_admits", "_monotonic", "_on_success")
+    __slots__ = ("_admits", "_cancels", "_monotonic", "_on_success")
 
     def __init__(self, shortcuts: Sequence[Shortcut], clock: Clock) -> None:
         self._monotonic = clock.monotonic
         self._admits = [each.admit for each in shortcuts]
+        self._cancels = [each.cancel for each in shortcuts]
         self._on_success = [(each.succeeded, place) for place, each in enumerate(shortcuts, 1) if each.succeeded]
 
     def enter(self) -> Admission | None:
         admission = [now := self._monotonic()]
         for admit in self._admits:
             if (ticket := admit(now)) is None:
+                for cancel, earlier in zip(self._cancels, admission[1:], strict=False):
+                    if cancel is not None:
+                        cancel(earlier)
                 return None
             admission.append(ticket)
         return admission

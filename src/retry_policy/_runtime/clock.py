@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from random import Random
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from . import loops
 
@@ -45,6 +45,10 @@ class VirtualClock(ABC):
     @abstractmethod
     def _blocked(self, seconds: float, wake: Callable[[], object]) -> AbstractContextManager[object]:
         """The caller waits for another caller. Wake it if time passes `seconds`, but don't jump for it."""
+
+    @abstractmethod
+    def _nap(self, seconds: float, signal: Any) -> None:
+        """`sleep`, which the thread's signal can end early."""
 
     @abstractmethod
     def _watch(self, seconds: float, fire: Callable[[], object]) -> Callable[[], object]:

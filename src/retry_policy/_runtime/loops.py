@@ -30,6 +30,12 @@ class Asyncio:
         future = self.key.create_future()
         return (lambda: future), (lambda: None if future.done() else future.set_result(None))
 
+    def is_closed(self) -> bool:
+        return bool(self.key.is_closed())
+
+    def has_stopped(self) -> bool:
+        return not self.key.is_running()
+
     def from_thread(self, callback: Callable[[], object]) -> None:
         self.key.call_soon_threadsafe(callback)
 
@@ -96,6 +102,11 @@ class Trio:
         event = self.trio.Event()
         return event.wait, event.set
 
+    def is_closed(self) -> bool:
+        return False  # trio never leaves a task behind
+
+    has_stopped = is_closed
+
     def from_thread(self, callback: Callable[[], object]) -> None:
         self.key.run_sync_soon(callback)
 
@@ -146,16 +157,25 @@ def after(loop: Loop, sleep: Callable[[float], Awaitable[None]], seconds: float,
 
 def current() -> Loop | None:
     """The event loop that is running in this thread."""
-    if trio := sys.modules.get("trio"):
-        try:
-            trio.lowlevel.current_task()
+    try:  # each question is asked in the form that does not raise, as this is on the path of every guarded call
+        if (trio := sys.modules.get("trio")) and _in_a_trio_task(trio):
             return Trio(trio)
-        except (RuntimeError, AttributeError):  # AttributeError: another thread is still importing it
-            pass
+    except AttributeError:  # another thread is still importing it
+        pass
     try:
-        return Asyncio(sys.modules["asyncio"].get_running_loop())
-    except (RuntimeError, KeyError, AttributeError):
+        loop = asyncio._get_running_loop() if (asyncio := sys.modules.get("asyncio")) else None
+    except AttributeError:
         return None
+    return None if loop is None else Asyncio(loop)
+
+
+def _in_a_trio_task(trio: Any) -> bool:
+    if hasattr(trio.lowlevel, "in_trio_task"):  # since 0.29
+        return bool(trio.lowlevel.in_trio_task())
+    try:
+        return trio.lowlevel.current_task() is not None
+    except RuntimeError:
+        return False
 
 
 def running() -> Loop:

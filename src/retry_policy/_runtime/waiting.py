@@ -84,13 +84,29 @@ class TaskSignal:
 Signal = ThreadSignal | TaskSignal
 
 
-async def wait_for(signal: Signal, clock: Clock, timeout: float) -> None:
+async def wait_for(signal: Signal, clock: Clock, timeout: float, real_timeout: float) -> None:
     """Wait for another caller. A fake clock can end the wait early; the real timeout keeps it from hanging."""
     if isinstance(clock, VirtualClock):
         with clock._blocked(timeout, signal.set):
-            await signal.wait(timeout)
+            await signal.wait(real_timeout)
     else:
-        await signal.wait(timeout)
+        await signal.wait(real_timeout)
+
+
+async def nap(signal: Signal, clock: Clock, seconds: float) -> None:
+    """Sleep, unless the signal comes first. A thread on a clock of the user's own can't be woken."""
+    if clock is REAL:
+        await signal.wait(seconds)
+    elif isinstance(signal, TaskSignal):
+        cancel = loops.after(loops.running(), clock.asleep, seconds, signal.set)
+        try:
+            await signal.wait()
+        finally:
+            cancel()
+    elif isinstance(clock, VirtualClock):
+        clock._nap(seconds, signal)
+    else:
+        clock.sleep(seconds)
 
 
 def start_timeout(clock: Clock, seconds: float) -> Callable[[BaseException | None], bool]:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from .. import _validate
-from .._errors import StoreError
+from .._errors import StoreBusy, StoreError
 from .store import KEEP, Change, Space, Step, Store
 
 _TIME_IS_FRESH = 5.0  # seconds for which the server's last word on the time is carried forward
@@ -67,7 +67,7 @@ class SwappingStore(Store):
                 if answer is not None and (guessing or time.monotonic() < give_up):
                     held[swap.key] = answer
                 elif answer is not None:
-                    results[swap.key] = StoreError(f"{self!r} is too busy: one row kept changing")
+                    results[swap.key] = StoreBusy(f"{self!r} is too busy: one row kept changing")
             guessing = False
         return results
 

@@ -81,19 +81,22 @@ class FakeClock(VirtualClock):
 
     def sleep(self, seconds: float) -> None:
         """Wait in fake time."""
-        signal = ThreadSignal()
+        self._nap(seconds, ThreadSignal())
+
+    def _nap(self, seconds: float, signal: ThreadSignal) -> None:
         with self._sleeping(seconds, signal.set) as timer:
             if not getattr(self._settled, "known", False):  # threads that start together get to sleep together
                 self._settled.known = True
-                signal.block(_QUIET_SECONDS)
+                if signal.block(_QUIET_SECONDS):
+                    return
             since = time.monotonic(), self._now
-            while timer.fire:
+            while timer.fire and not signal.block(0):
                 if self._now != since[1]:
                     since = time.monotonic(), self._now
-                if self._others_busy(since[0]):
-                    signal.block(_QUIET_SECONDS / 10)
-                else:
+                if not self._others_busy(since[0]):
                     self._jump(lambda: timer.fire, force=True)
+                elif signal.block(_QUIET_SECONDS / 10):
+                    return
 
     async def asleep(self, seconds: float) -> None:
         """Wait in fake time, while other tasks run."""
