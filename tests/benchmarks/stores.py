@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import sqlite3
@@ -22,6 +23,7 @@ from tests.benchmarks.measure import best, loop_of, table
 from tests.support.redis_server import RedisServer
 from tests.support.server import Server
 from tests.support.servers import Postgres
+from tests.support.slow_proxy import far_away
 
 NO_LIMIT = 10**6
 fork = multiprocessing.get_context("fork")
@@ -39,7 +41,7 @@ def ours(where, name):
     return retry_policy(limiter=RateLimiter(NO_LIMIT, name=name, store=opened(where)))(nothing)
 
 
-def ours_singly(where, name):
+def with_cost(where, name):
     return retry_policy(limiter=RateLimiter(NO_LIMIT, name=name, store=opened(where), cost=lambda call: 1))(nothing)
 
 
@@ -78,10 +80,12 @@ def a_second(make, where, processes):
 
 
 def permits(places):
-    for (title, where), rival in zip(places.items(), ["pyrate-limiter", "limits"], strict=False):
+    for (title, where), rival in zip(places.items(), ["pyrate-limiter", "limits", None], strict=True):
         for processes in (1, 8):
-            one, singly, other = (a_second(make, where, processes) for make in (ours, ours_singly, peer))
-            yield f"{title}, {processes}", one, singly, rival, other, f"{one / other:.1f}x", f"{singly / other:.2f}x"
+            one, weighed = (a_second(make, where, processes) for make in (ours, with_cost))
+            other = rival and a_second(peer, where, processes)
+            compared = (rival, other, f"{one / other:.1f}x", f"{weighed / other:.1f}x") if rival else [""] * 4
+            yield f"{title}, {processes}", one, weighed, *compared
 
 
 def busiest_second(stamps):
@@ -101,6 +105,18 @@ def keeping_the_limit(places):
             return [send() for _ in range(125)]
 
         yield row(f"4 processes, {title}", [stamp for stamps in in_processes(4, job)[0] for stamp in stamps], 50)
+
+    for title in ("Redis", "PostgreSQL"):
+        with far_away(places[title], 0.02) as far:
+
+            def busy(barrier, far=far):
+                send = retry_policy(limiter=RateLimiter(50, per=1, name="far", store=opened(far)))(time.monotonic)
+                send(), barrier.wait()
+                end = time.monotonic() + 12
+                return [*itertools.takewhile(end.__gt__, iter(send, None))]
+
+            stamps = [stamp for stamps in in_processes(16, busy)[0] for stamp in stamps]
+        yield row(f"16 processes, {title} 20 ms away", stamps, 50)
 
     async def tasks():
         async with httpx.AsyncClient() as client:

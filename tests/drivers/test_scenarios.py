@@ -21,6 +21,7 @@ from retry_policy import (
     retry_policy,
     time_left,
 )
+from retry_policy._guards.pacing import supply
 from retry_policy._runtime.clock import RealClock
 from retry_policy.testing import FakeResponse
 from tests.support import drivers
@@ -88,9 +89,13 @@ class SkippedWaits:
             sleeps.append(seconds)
             return real_asleep(clock, 0)
 
+        async def nap(signal, clock, seconds):
+            sleeps.append(seconds)
+
         monkeypatch.setattr(RealClock, "monotonic", staticmethod(lambda: time.monotonic() + sum(sleeps)))
         monkeypatch.setattr(RealClock, "sleep", staticmethod(sleeps.append))
         monkeypatch.setattr(RealClock, "asleep", asleep)
+        monkeypatch.setattr(supply, "nap", nap)
 
 
 @pytest.fixture(params=["fake", "real"])

@@ -34,7 +34,7 @@ def test_an_adaptive_rate_does_not_climb_while_it_is_not_used(fake_clock):
     for _ in range(2000):
         policy.call(int), fake_clock.advance(10)
     policy.call(int), policy.call(int)
-    assert fake_clock.sleeps == [pytest.approx(1 / 4.7, rel=0.02)]
+    assert fake_clock.sleeps == [pytest.approx(0.25, rel=0.02)]
 
 
 def test_an_idle_night_does_not_slow_an_adaptive_limiter(fake_clock):

@@ -18,6 +18,11 @@ _DIP = 0.03  # a cycle starts this far below the limit, about the headroom that 
 _PLATEAU = 30  # the fewest successes in which it climbs back
 _PAYBACK = 14  # or this many for each request or permit that the last stall wasted, which keeps the waste near 5%
 _MEMORY = 1 / 3  # the weight of earlier cycles, as a single one may have met a gap in a sliding window
+_GROWTH = 1.0
+_UNSURE = 0.0
+_FC = 0.25
+_A = 0.5
+_PROBE = 2
 _ROUNDING = 0.75  # seconds of a hint that may be only rounding, and say nothing of the limit
 # With no hint, a call must not use up its tries on probing. Its last waits for the longest usual window to end, the
 # one before for an eighth of that, and so on.
@@ -101,7 +106,7 @@ class Adaptive(Rule):
             return s._replace(resume=max(s.resume, now + hint), followed=followed), None
         stall = sent if s.stall is None else s.stall
         if sent >= s.cut:
-            pause = hint or min(max(2 / s.rate, now - stall), _LONGEST_WINDOW)  # each pause doubles the stall
+            pause = hint or min(max(_PROBE / s.rate, _GROWTH * (now - stall)), _LONGEST_WINDOW)
             s = s._replace(stall=stall, cut=now, lost=min(hint or 0.0, 1.0) * _ROUNDING)
         if not hint and throttle.tries_left >= 1:
             pause = max(pause, stall + _LONGEST_WINDOW / _STEP ** min(throttle.tries_left - 1, 9) - now)
@@ -133,9 +138,11 @@ def _next_cycle(s: _State, stall: float, end: float) -> _State:
     # is far too low, and the throttles are mostly those of its overshoot, which will not come again.
     at_final_rate = s.accepted / s.rate
     sending, throttles = (
-        ((at_final_rate + stall - s.start) / 2, s.throttles) if s.ceiling else (at_final_rate, s.throttles / 4)
+        (_A * at_final_rate + (1 - _A) * (stall - s.start), s.throttles)
+        if s.ceiling
+        else (at_final_rate, s.throttles * _FC)
     )
-    length = max(sending, EARLY) + max(end - stall - s.lost, 0.0)
+    length = max(sending, EARLY) + max(end - stall - (s.lost or _UNSURE * (end - s.cut)), 0.0)
     ceiling = max(min(s.accepted / length, s.rate), _SLOWEST)
     return s._replace(
         rate=ceiling * (1 - _DIP),

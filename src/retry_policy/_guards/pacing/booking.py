@@ -85,7 +85,8 @@ class Bookings:
         times, wait = await holder.run(mode, book, rule, Order(amount, slots if lead else 1, lead, horizon))
         taken, ours = holder.state[TAKEN], amount * len(times)
         self._slots += ([at, amount, taken - ours + amount * place] for place, at in enumerate(times, 1))
-        self._used, self._good_until = 0.0, times[-1] + self._grace + amount * rule.interval if times else -math.inf
+        if times:
+            self._used, self._good_until = 0.0, times[-1] + self._grace + amount * rule.interval
         if self._taken is not None and not holder.is_alone:
             self._ours = self._ours * _FADING + ours
             self._everyones = self._everyones * _FADING + max(taken - self._taken, ours)
