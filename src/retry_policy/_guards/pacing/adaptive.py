@@ -13,17 +13,14 @@ from ..state import LONG_AGO, GuardState
 from .reported import Followed
 from .rule import EARLY, MAX_SLACK, Reply, Rule, Throttle
 
-_FIRST_RATE, _GAIN = 4.0, 0.7  # a second, and its gain from each success in slow start: it doubles every second
-_DIP = 0.03  # a cycle starts this far below the limit, about the headroom that a stated limit gets
-_PLATEAU = 30  # the fewest successes in which it climbs back
+_FIRST_RATE, _GAIN = 4.0, 0.5  # a second, and its gain from each success in slow start: it doubles in 1.4 s
+_DIP = 0.05  # a cycle starts this far below the limit, for the error in measuring it
+_PLATEAU = 50  # the fewest successes in which it climbs back
 _PAYBACK = 14  # or this many for each request or permit that the last stall wasted, which keeps the waste near 5%
 _MEMORY = 1 / 3  # the weight of earlier cycles, as a single one may have met a gap in a sliding window
-_GROWTH = 1.0
-_UNSURE = 0.0
-_FC = 0.25
-_A = 0.5
-_PROBE = 2
-_ROUNDING = 0.75  # seconds of a hint that may be only rounding, and say nothing of the limit
+# The server was ready some time before the stall ended: within a hint's last second, or else within the last pause.
+# More than half of that is discounted, as an estimate that is too high is corrected sooner than one that is too low.
+_NEEDLESS = 0.75
 # With no hint, a call must not use up its tries on probing. Its last waits for the longest usual window to end, the
 # one before for an eighth of that, and so on.
 _LONGEST_WINDOW, _STEP = 64.0, 8
@@ -106,8 +103,8 @@ class Adaptive(Rule):
             return s._replace(resume=max(s.resume, now + hint), followed=followed), None
         stall = sent if s.stall is None else s.stall
         if sent >= s.cut:
-            pause = hint or min(max(_PROBE / s.rate, _GROWTH * (now - stall)), _LONGEST_WINDOW)
-            s = s._replace(stall=stall, cut=now, lost=min(hint or 0.0, 1.0) * _ROUNDING)
+            pause = hint or min(max(2 / s.rate, now - stall), _LONGEST_WINDOW)  # each pause doubles the stall
+            s = s._replace(stall=stall, cut=now, lost=min(hint or 0.0, 1.0) * _NEEDLESS)
         if not hint and throttle.tries_left >= 1:
             pause = max(pause, stall + _LONGEST_WINDOW / _STEP ** min(throttle.tries_left - 1, 9) - now)
         return s._replace(resume=max(s.resume, now + pause), throttles=s.throttles + 1), None
@@ -136,13 +133,10 @@ def _follow(state: Any, now: float, reply: Reply) -> _State:
 def _next_cycle(s: _State, stall: float, end: float) -> _State:
     # The rate was climbing, so the limit lies between the cycle's mean and its final rate. In slow start the mean
     # is far too low, and the throttles are mostly those of its overshoot, which will not come again.
-    at_final_rate = s.accepted / s.rate
-    sending, throttles = (
-        (_A * at_final_rate + (1 - _A) * (stall - s.start), s.throttles)
-        if s.ceiling
-        else (at_final_rate, s.throttles * _FC)
-    )
-    length = max(sending, EARLY) + max(end - stall - (s.lost or _UNSURE * (end - s.cut)), 0.0)
+    sending, throttles = s.accepted / s.rate, s.throttles / 4
+    if s.ceiling:
+        sending, throttles = (sending + stall - s.start) / 2, s.throttles
+    length = max(sending, EARLY) + max(end - stall - (s.lost or _NEEDLESS * (end - s.cut)), 0.0)
     ceiling = max(min(s.accepted / length, s.rate), _SLOWEST)
     return s._replace(
         rate=ceiling * (1 - _DIP),
