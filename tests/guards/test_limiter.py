@@ -287,5 +287,10 @@ class TestUsed:
         policy = self.policy(Script(answer))
         assert (policy.call(int), policy.call(fake_clock.monotonic), "used" in caplog.text) == (0, 10, True)
 
+    def test_a_wild_figure_costs_one_period(self, fake_clock):
+        policy = self.policy()
+        policy.call(int, 1e12), policy.call(int)
+        assert 40 < fake_clock.monotonic() < 42
+
     def test_it_needs_an_estimate(self):
         assert "used needs cost" in str(caught(RateLimiter, 5, used=len))

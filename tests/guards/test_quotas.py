@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from retry_policy import RateLimiter, retry_policy
+from retry_policy import LimitError, RateLimiter, retry_policy
 from retry_policy.testing import FakeResponse
 from tests.support.quota_jobs import Job, paced, with_estimates
 from tests.support.quotas import KINDS, STYLES
@@ -95,3 +95,12 @@ def test_a_success_that_spends_the_allowance_holds_the_next_call(store, extra, w
     policy = retry_policy(limiter=RateLimiter.adaptive(name="api", store=store))
     policy.call(FakeResponse, 200, {"RateLimit": "limit=100, remaining=0, reset=40"} | extra)
     assert policy.call(fake_clock.monotonic) == pytest.approx(wait, abs=0.1)
+
+
+def test_a_reset_that_is_too_far_off_refuses_the_call(fake_clock):
+    policy = retry_policy(limiter=RateLimiter.adaptive())
+    for left in (1, 0):
+        policy.call(FakeResponse, 200, {"RateLimit": f"limit=10, remaining={left}, reset=86400"})
+    with pytest.raises(LimitError, match="max_retry_after"):
+        policy.call(int)
+    assert fake_clock.monotonic() <= 60

@@ -82,3 +82,10 @@ def test_a_pause_that_was_stored_by_the_first_release_still_holds(space, rest, m
     (store := MemoryStore()).update(Space(space), "", lambda value, now: (Row(state), None))
     error = caught(retry_policy(limiter=make(name="api", store=store)).call, int)
     assert (type(error), error.retry_after > 3000) == (LimitError, True)
+
+
+def test_only_one_caller_waits_to_find_that_the_store_is_down(fake_clock):
+    store = Troubled()
+    store.trouble = Script(StoreError("frozen"))
+    policy = retry_policy(limiter=[RateLimiter(9, name=name, store=store) for name in "ab"])
+    assert ([policy.call(int) for _ in range(3)], store.trouble.calls) == ([0] * 3, 1)

@@ -1,5 +1,6 @@
 """Where a guard's state lives: in memory or in a store, and apart for each clock."""
 
+import functools
 import json
 import math
 import threading
@@ -32,6 +33,33 @@ _FIRST_SWEEP = 256  # tenants
 _CLOCK_STEP = 1.0  # a store's time that goes back by more than this has been set back
 
 
+class Outage:
+    """Whether a store is down, for all the guards that use it. Only the first caller waits to find that out."""
+
+    def __init__(self) -> None:
+        self._next_look: float | None = None
+
+    def begin(self, error: StoreError) -> None:
+        if self._next_look is None:
+            logger.warning("each limiter and breaker carries on in this process alone: %s", error)
+        self._next_look = time.monotonic() + _STORE_RETRY
+
+    def lasts(self, shared: "Shared") -> bool:
+        if (next_look := self._next_look) is not None and (now := time.monotonic()) >= next_look:
+            self._next_look = now + _STORE_RETRY
+            look = shared.writer.submit("", lambda value, now: (KEEP, None))
+            look.add_done_callback(functools.partial(self._end, shared.store))
+        return self._next_look is not None
+
+    def _end(self, store: Store, look: Future[None]) -> None:
+        if look.exception() is None and self._next_look is not None:
+            self._next_look = None
+            logger.info("%r is shared again", store)
+
+
+_outages: weakref.WeakKeyDictionary[Store, Outage] = weakref.WeakKeyDictionary()
+
+
 class Shared:
     """A guard's place in a store."""
 
@@ -41,7 +69,7 @@ class Shared:
         self.space = Space(space)
         self.writer = Writer(store, self.space)
         self.ttl = memory + _KEPT_FOR
-        self.down_until = 0.0
+        self.outage = _outages.setdefault(store, Outage())
 
 
 def identity(
@@ -80,7 +108,7 @@ class StateHolder:
     @property
     def is_alone(self) -> bool:
         """Whether it has no store, or none that works."""
-        return self.shared is None or time.monotonic() < self.shared.down_until
+        return self.shared is None or self.shared.outage.lasts(self.shared)
 
     @property
     def usual_delay(self) -> float:
@@ -103,17 +131,12 @@ class StateHolder:
             except StoreBusy:  # the others are alive, so this is no time to go on alone
                 continue
             except StoreError as error:
-                if not shared.down_until:
-                    logger.warning("%r carries on in this process alone: %s", shared.space.name, error)
-                shared.down_until = time.monotonic() + _STORE_RETRY
+                shared.outage.begin(error)
                 break
             except BaseException:
                 if undo is not None:
                     future.add_done_callback(lambda done: done.exception() or undo(done.result()[2]))
                 raise
-            if shared.down_until:
-                shared.down_until = 0.0
-                logger.info("%r is shared again", shared.space.name)
             return result
         return self.local(step, *args)
 

@@ -57,6 +57,7 @@ class Adaptive(Rule):
     memory = 600.0
     slack = MAX_SLACK
     leeway = 0.02
+    is_stated = False
     may_come_sooner = True
 
     def restored(self, stored: GuardState) -> GuardState:

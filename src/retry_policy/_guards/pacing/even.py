@@ -91,7 +91,7 @@ class Pace(Rule):
     def settle(self, state: GuardState, now: float, age: float, cost: float, used: float) -> tuple[GuardState, None]:
         """A call that was charged `cost` this long ago has turned out to use `used`."""
         due, resume, taken, left, log, slow, share, credit = state
-        log = list(log)
+        log, used = list(log), min(used, self.limit)  # one wild figure must not shut the limiter for years
         if used > cost:
             log.append((now, now, used - cost))
         elif earlier := [place for place, entry in enumerate(log) if entry[0] <= now - age + EARLY]:

@@ -88,7 +88,7 @@ class Followed(NamedTuple):
         if left > 1 and seen.used < remaining and period > 2 * _HASTE:
             interval = min(interval, _HASTE / left)
         times = sent + reset - report.rounding, now + reset
-        pace = min(interval, max(period, reset)), max(self.slow - RECOVERY, 1.0)
+        pace = min(interval, _HASTE), max(self.slow - RECOVERY, 1.0)
         return Followed(self.name, seen, remaining, *times, period, peak, mark, refill, unit, *pace)
 
     def _as_a_bucket(self, seen: Sighting, report: Allowance, period: float) -> tuple[Sighting, float]:

@@ -44,6 +44,7 @@ class Rule(ABC):
     slack: float  # how much lateness it makes up for
     leeway: float  # how late a request may be without breaking the limit
     most_at_once = 0.0  # the cost that may be fetched from a store as one
+    is_stated = True  # or else each wait is the server's doing, and counts as a pause
     may_come_sooner = False  # whether a reply can bring the next permit forward
 
     @abstractmethod

@@ -20,6 +20,7 @@ from .rule import DUE, RESUME, TAKEN, Rule
 _TOO_LATE = "the rate limiter has no permit within max_time"
 _NEWS = 5.0  # seconds after which a sleeper asks the store again, as another process may have ended a pause
 _STALE_NEWS = 0.5  # a slot that was booked longer ago than this may have been overtaken by a pause
+_SLOWEST_PACE = 80.0  # an adaptive limiter that waits longer is waiting for an allowance to reset
 _ROUNDS = 3
 
 
@@ -134,6 +135,8 @@ class Supply:
         holder = self.holder
         pause, may_come_sooner = self.paused_for(), self.rule.may_come_sooner
         self.check(wait, terms.deadline, terms.patience)
+        if not self.rule.is_stated and wait > max(terms.patience, _SLOWEST_PACE):
+            raise _paused(wait)
         asks_again = self.bookings is not None and holder.is_on_real_time and wait > _STALE_NEWS
         began = holder.clock.monotonic()
         self.asleep, self.sleeper = cost, terms.mode.signal()
