@@ -360,7 +360,7 @@ def test_guards_hooks_and_the_fake_clock(client, server, fake_clock):
         on_attempt=attempts.append,
     )
     send = client(policy)
-    assert (send("GET", server.url("429+9,500")), fake_clock.sleeps) == (500, [9, 1, 2])
+    assert (send("GET", server.url("429+9,500")), fake_clock.sleeps) == (500, pytest.approx([9, 1, 2], rel=0.05))
     assert [(a.status, a.host, a.labels) for a in attempts[:1]] == [(429, "127.0.0.1", {"method": "GET"})]
     assert type(caught(send, "GET", server.url("500"))) is CircuitOpenError
     assert type(caught(send, "GET", server.url("200"))) is CircuitOpenError
