@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from retry_policy import ConcurrencyLimit, RateLimiter, retry_policy, time_left
+from retry_policy import ConcurrencyLimit, RateLimiter, fixed, retry_policy, time_left
+from tests.support.script import Script
 
 GUARDS = {
     "concurrency": lambda: {"concurrency": ConcurrencyLimit(1)},
@@ -34,6 +35,7 @@ def test_an_interrupt_after_any_call_leaks_nothing(guards):
         gc.collect(1)
         assert (time_left(), policy.call(int)) == (None, 0), moment
     assert 10 < moment < 999
+    assert retry_policy(backoff=fixed(0)).call(Script(TimeoutError, 1)) == 1
 
 
 @pytest.mark.parametrize("closed", [False, True])

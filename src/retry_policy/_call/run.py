@@ -132,7 +132,7 @@ class Run:
 
     def take_over(self, value: Any, admission: Admission | None) -> None:
         """The first attempt was made without a `Run`, and has just ended."""
-        self.phase, self.number, self.attempt = TRIED, 1, AttemptState(self._began)
+        self.attempt, self.phase, self.number = AttemptState(self._began), TRIED, 1
         self.attempt.value = value
         self._safety.begin(key_repeats=True, inner_key=None)
         if admission is not None:
@@ -197,13 +197,13 @@ class Run:
 
     def __enter__(self) -> None:
         scope = self.scope
-        self.phase = RUNNING
         self.number += 1
         if self.attempt is POSTPONED:
             self._safety.set_running(True)
         else:
             scope.next_attempt()
         self.attempt = attempt = AttemptState(scope.clock.monotonic())
+        self.phase = RUNNING  # only now, or an interrupt would be written on a stand-in that all calls share
         if scope.recorder is not None:
             scope.recorder.sending()
         if self.mode.is_async and self.number > 1 and (loop := loops.current()):
