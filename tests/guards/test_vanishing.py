@@ -18,6 +18,7 @@ GUARDS = {
 
 
 @pytest.mark.parametrize("guards", GUARDS)
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_an_interrupt_after_any_call_leaks_nothing(guards):
     def interrupt(frame, event, argument):
         """Python looks for signals when a function begins, and when a built-in one has returned."""
