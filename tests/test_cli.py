@@ -112,7 +112,7 @@ def test_every_goes_on_through_store_errors_until_interrupted(ids, cli, monkeypa
     real, pauses, thread_sleep = PendingQueue.replay, [], time.sleep
 
     def sleep(seconds):
-        if seconds != 9:
+        if seconds != 0.9:
             return thread_sleep(seconds)
         if pauses.append(seconds) or len(pauses) == 3:
             raise KeyboardInterrupt
@@ -125,7 +125,7 @@ def test_every_goes_on_through_store_errors_until_interrupted(ids, cli, monkeypa
 
     monkeypatch.setattr(time, "sleep", sleep), monkeypatch.setattr(PendingQueue, "replay", replay)
     assert cli("replay", "--import", "shop.orders_app", status=1) == "error: down\n"
-    output = cli("replay", "--import", "shop.orders_app", "--every", "9", "--json", status=130)
+    output = cli("replay", "--import", "shop.orders_app", "--every", "0.9", "--json", status=130)
     assert output == '{"sent": 2, "parked": 0, "dead": 0, "skipped": 0}\nerror: down\n'
 
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import math
 import os
 import re
 import sys
@@ -179,4 +180,5 @@ def _replay(options: argparse.Namespace) -> None:
             )
         if pause is None:
             return
-        time.sleep(pause)
+        for _ in range(slices := math.ceil(pause)):  # a signal just before a sleep is noticed only after it
+            time.sleep(pause / slices)
