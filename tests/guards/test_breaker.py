@@ -266,5 +266,5 @@ def test_one_dead_host_does_not_open_it_for_another(store, fake_clock):
 def test_idle_tenants_are_forgotten(fake_clock):
     breaker = CircuitBreaker(by=lambda call: call.arguments["x"])
     for tenant in range(3000):
-        retry_policy(breaker=breaker).call(abs, tenant), fake_clock.advance(1)
+        retry_policy(breaker=breaker).call(lambda x: x, tenant), fake_clock.advance(1)
     assert len(breaker._holders.get(fake_clock).known) < 500
