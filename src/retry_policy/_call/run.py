@@ -273,7 +273,7 @@ class Run:
         key_may_repeat = False
         try:
             key_may_repeat = self._prepare()
-        except (SpentStream, StoreError, UnmatchedWrite) as refusal:
+        except (SpentStream, UnmatchedWrite) as refusal:
             self._error = refusal.with_traceback(None)
         if self._error is not None:
             decision = UNMATCHED_WRITE if isinstance(self._error, UnmatchedWrite) else stop_for("spent_argument")

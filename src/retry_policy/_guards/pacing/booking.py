@@ -71,9 +71,6 @@ class Bookings:
         self._used += cost
         return self._slots[0][2]
 
-    def forget(self) -> None:
-        self._slots.clear()
-
     async def refill(self, mode: Mode, cost: float, horizon: float) -> float:
         """Returns the wait, if nothing could be booked."""
         holder, rule = self._holder, self._rule

@@ -101,8 +101,8 @@ class Followed(NamedTuple):
         if not (self.mark.reset and in_step and could_fill and (self.refill or moved * more > 0)):
             return seen, 0.0
         # What is used is rounded up, so the rate is at most this. The reset may be rounded up too.
-        is_bound = self.mark.reset and not report.rounding
-        bounds = [self.mark.used / self.mark.reset, self.refill or math.inf] if is_bound and seen.used < 10 else []
+        is_bound = not report.rounding and seen.used < 10
+        bounds = [self.mark.used / self.mark.reset, self.refill or math.inf] if is_bound else []
         return seen, min([1 / each, *bounds])
 
     def _cost_of_a_request(self, seen: Sighting, now: float, period: float, refill: float) -> tuple[Sighting, float]:
