@@ -105,7 +105,7 @@ def test_endless_attempts_hold_flat_memory():
             raise TimeoutError
 
     retry_policy(max_tries=None, backoff=fixed(0)).call(work)
-    assert blocks[3] - blocks[1] < 200
+    assert blocks[3] - blocks[1] < 5000  # a leak is 20,000 or more. The count is the whole process's, so it wanders
 
 
 def test_a_long_outer_call_forgets_inner_calls_that_succeeded():
@@ -117,4 +117,4 @@ def test_a_long_outer_call_forgets_inner_calls_that_succeeded():
             inner(number)
         return sys.getallocatedblocks()
 
-    assert retry_policy().call(lambda: -blocks_after(2000) + blocks_after(2000)) < 500
+    assert retry_policy().call(lambda: -blocks_after(2000) + blocks_after(10_000)) < 5000
