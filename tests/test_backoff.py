@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retry_policy import TryAgain, exponential, fixed, retry_policy
-from retry_policy.testing import FakeClock
+from retry_policy.testing import FakeClock, FakeResponse
 from tests.support.script import Script, caught
 
 JITTERS = [None, "full", "equal", "decorrelated", 0.5]
@@ -80,7 +80,7 @@ def test_a_schedule_is_not_asked_about_the_last_attempt():
 def test_a_bad_wait_is_refused_and_keeps_the_real_error(bad):
     with pytest.raises((ValueError, TypeError), match="the result of backoff") as raised:
         retry_policy(backoff=lambda attempt: bad).call(Script(TimeoutError))
-    assert isinstance(raised.value.__cause__, TimeoutError)
+    assert isinstance(raised.value.__context__, TimeoutError)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,9 @@ def test_a_bad_wait_is_refused_and_keeps_the_real_error(bad):
         (lambda: fixed(1, jitter="half"), "jitter"),
         (lambda: fixed(1, jitter=True), "jitter"),
         (lambda: exponential(float("nan")), "initial"),
-        (lambda: exponential(60), "cap"),
+        (lambda: exponential(60, cap=32), "cap"),
+        (lambda: exponential(floor=9, cap=8), "cap"),
+        (lambda: exponential(floor=-1), "floor"),
         (lambda: exponential(cap=float("inf")), "cap"),
         (lambda: exponential(factor=0.5), "factor"),
         (lambda: exponential(factor=1001), "factor"),
@@ -144,3 +146,22 @@ def test_the_jitter_of_a_fixed_wait():
     assert 2.5 < max(waits(fixed(2, jitter=1), 200)) <= 3
     assert 5.9 < max(waits(fixed(2, jitter="decorrelated"), 200)) <= 6
     assert 20 < max(waits(fixed(2, jitter=30), 200)) <= 32
+
+
+def test_a_floor_and_the_default_cap():
+    assert waits(exponential(floor=3, jitter=None), 7) == [3, 3, 4, 8, 16, 32, 32]
+    assert waits(exponential(60, jitter=None), 2) == waits(exponential(floor=60, jitter=None), 2) == [60, 60]
+    assert repr(exponential(floor=3)) == "exponential(1, factor=2, floor=3, cap=32, jitter='full')"
+
+
+@pytest.mark.parametrize("jitter", ["full", "equal", "decorrelated", 2])
+def test_jitter_spreads_above_the_floor_and_does_not_pile_up_on_it(jitter):
+    drawn = waits(exponential(6, floor=5, cap=100, factor=1, jitter=jitter), 200)
+    assert min(drawn) > 5
+    assert len(set(drawn)) > 100
+
+
+def test_the_floor_holds_for_a_shorter_hint(fake_clock):
+    script = Script(*(FakeResponse(503, {"Retry-After": hint}) for hint in ("1", "9")), "ok")
+    retry_policy(backoff=exponential(floor=4, jitter=None)).call(script)
+    assert fake_clock.sleeps == [4, 9]

@@ -47,3 +47,16 @@ def test_a_program(example, lines):
 
 def test_the_example_library():
     assert "2 passed" in output_of("-m", "pytest", "library", "--import-mode=prepend", "-p", "no:cacheprovider")
+
+
+@pytest.mark.parametrize(
+    "checker",
+    [["mypy", "--check-untyped-defs", "--config-file="], ["pyright", "--pythonpath", sys.executable]],
+    ids=lambda checker: checker[0],
+)
+def test_the_blocks_pass_a_type_checker(checker, tmp_path):
+    pytest.importorskip(checker[0])
+    for page in PAGES:
+        (tmp_path / f"{page.stem}_page.py").write_text("\n".join(BLOCK.findall(page.read_text())))
+    done = subprocess.run([sys.executable, "-m", *checker, "."], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from retry_policy import CircuitBreaker, RateLimiter, fixed, random_key, retry_policy
+from retry_policy import CircuitBreaker, RateLimiter, configure, fixed, random_key, retry_policy
 from retry_policy.testing import FakeResponse
 from tests.support import drivers
 from tests.support.script import Script
@@ -118,3 +118,15 @@ def test_a_long_outer_call_forgets_inner_calls_that_succeeded():
         return sys.getallocatedblocks()
 
     assert retry_policy().call(lambda: -blocks_after(2000) + blocks_after(10_000)) < 5000
+
+
+def test_a_name_is_forgotten_with_its_last_policy():
+    def blocks_after(names):
+        for name in names:
+            with configure(name, max_tries=2):
+                retry_policy(name=name).call(int)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(f"first-{number}" for number in range(100))
+    assert blocks_after(f"tenant-{number}" for number in range(3000)) - before < 5000  # a leak is 20,000 or more

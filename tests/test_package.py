@@ -2,6 +2,8 @@
 
 import ast
 import importlib
+import logging
+import pydoc
 import re
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import retry_policy
 from retry_policy._options.keywords import NamedOptions
 from retry_policy._options.plan import DEFAULTS
 
@@ -20,9 +23,9 @@ PUBLIC = {
     "Ledger LedgerError LimitError Outcome PendingCall PendingQueue RateLimiter RetryBudget RetryPolicy "
     "RetryPolicyError StoreError TRANSACTION_CONFLICT TRANSIENT TryAgain add_listener configure current_key "
     "exponential failure_of fixed "
-    "key_from_args parse_retry_after policy_from random_key retry_policy time_left",
+    "key_from_args parse_retry_after policy_from raise_failure random_key retry_policy time_left",
     ".stores": "KEEP MemoryStore PostgresStore RedisStore Row SQLiteStore Space Store",
-    ".testing": "FakeClock FakeResponse no_retries",
+    ".testing": "FakeClock FakeResponse LOST_REPLY inject no_retries",
     ".integrations.aiohttp": "retry_middleware",
     ".integrations.httpx": "AsyncRetryTransport RetryTransport",
     ".integrations.httpx2": "AsyncRetryTransport RetryTransport",
@@ -88,7 +91,7 @@ def test_the_core_of_the_classifier_names_no_client():
 TYPED = """
 from collections.abc import Iterator
 from typing import assert_type
-from retry_policy import RetryPolicy, fixed, policy_from, retry_policy
+from retry_policy import Failure, Outcome, RetryPolicy, fixed, policy_from, retry_policy, time_left
 
 POLICY = retry_policy(max_tries=3, backoff=fixed(1), retry_on=[OSError, 503, "5xx"])
 
@@ -120,7 +123,16 @@ async def main() -> None:
     assert_type(Client.make(1), float)
     assert_type(POLICY.call(bare, 1), bytes)
     assert_type(await POLICY.acall(later, 1), str)
-    assert_type(next(POLICY.map(bare, [1])).value, bytes | None)
+    assert_type(time_left(at_most=5), float)
+    outcomes: list[Outcome[int, bytes]] = list(POLICY.map(bare, [1]))
+    async for outcome in POLICY.amap(later, [len(outcomes)]):
+        if outcome.ok:
+            outcome.value.upper()
+            outcome.value + 1  # wrong
+        if outcome.ok is False:
+            assert_type(outcome.failure, Failure)
+    retry_policy(before_retry=lambda attempt: attempt.call.arguments, fallback=lambda failure: failure.call.name)
+    retry_policy(before_retry=lambda attempt: attempt.call.argument)  # wrong
     async for attempt in POLICY:
         with attempt:
             assert_type(attempt.number, int)
@@ -175,3 +187,11 @@ def test_every_class_has_a_docstring():
 
 def test_the_options_that_are_typed_are_those_that_are_checked():
     assert NamedOptions.__annotations__.keys() == DEFAULTS.keys()
+
+
+def test_help_and_the_docstring_that_editors_show_have_each_option_with_its_default():
+    written = dict(re.findall(r"^ *- `(\w+)=(.*?)`:", retry_policy.retry_policy.__doc__, re.MULTILINE))
+    names = {"logging": logging, "exponential": retry_policy.exponential, "TRANSIENT": retry_policy.TRANSIENT}
+    assert {name: eval(default, names) for name, default in written.items()} == DEFAULTS
+    signature = pydoc.render_doc(retry_policy.retry_policy).partition("Decorate a function")[0]
+    assert [name for name, default in DEFAULTS.items() if f"{name}={default!r}" not in signature] == []

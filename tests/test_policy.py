@@ -32,7 +32,7 @@ async def later(*args): ...
     {
         "max_tries": [0, -1, "3", 2.5, True],
         "max_time": [0, -1, float("nan"), float("inf"), "3", timedelta(days=-1), timedelta(days=366)],
-        "max_retry_after": [-1, None, 1e18],
+        "max_retry_after": [-1, 1e18],
         "backoff": [3, None, "fixed", exponential, fixed, later],
         "retry_on": [
             42,
@@ -173,7 +173,7 @@ def test_the_last_error_is_raised_as_it_was(fake_clock):
     assert raised.value is errors[-1]
     assert raised.traceback[-1].name == "work"
     assert str(raised.value.__context__) == "underneath"
-    assert raised.value.__notes__ == ["retry_policy: gave up after 3 tries in 3.00 s: max_tries reached"]
+    assert raised.value.__notes__ == ["retry_policy: gave up after 3 tries: max_tries reached"]
 
 
 def test_an_error_that_is_not_retried_gets_no_note():

@@ -1,13 +1,18 @@
 import asyncio
 import dataclasses
 import functools
+import io
+import json
 import logging
 import pickle
 
 import pytest
 import requests
+import structlog
+from pythonjsonlogger.json import JsonFormatter
 
 from retry_policy import (
+    TRANSIENT,
     Attempt,
     CircuitBreaker,
     add_listener,
@@ -180,15 +185,16 @@ def test_listeners_hear_every_policy_until_removed():
         add_listener(on_attempt=asyncio.sleep)
 
 
-def test_the_note_joins_the_users_own_and_counts_from_the_calls_start(fake_clock):
+def test_the_note_joins_the_users_own_and_only_the_log_has_the_time(fake_clock, caplog):
     (error := KeyError()).add_note("mine")
     fake_clock.advance(100)
     caught(retry_policy(backoff=fixed(2)).call, Script(TimeoutError, error))
     assert error.__notes__ == [
         "mine",
-        "retry_policy: gave up after 2 tries in 2.00 s: this failure is not one to retry",
+        "retry_policy: gave up after 2 tries: this failure is not one to retry",
     ]
-    assert "after 1 try in" in caught(retry_policy(max_tries=1).call, Script(TimeoutError)).__notes__[0]
+    assert "gave up after 2 tries in 2.00 s" in caplog.text
+    assert "after 1 try:" in caught(retry_policy(max_tries=1).call, Script(TimeoutError)).__notes__[0]
 
 
 def test_a_refusals_wait_is_on_the_failure(fake_clock):
@@ -206,3 +212,52 @@ def test_a_hook_cannot_put_labels_on_other_calls(method):
     retry_policy(on_attempt=lambda attempt: getattr(attempt.labels, method)(*arguments)).call(int)
     retry_policy(on_attempt=(attempts := []).append).call(int)
     assert attempts[0].labels == {}
+
+
+@pytest.mark.parametrize("status", [400, 401])
+@pytest.mark.parametrize("rules", [Exception, "4xx", [TRANSIENT, StatusError]], ids=repr)
+def test_a_rule_that_a_400_or_401_overrules_gets_a_note(rules, status):
+    assert "only by its number" in caught(retry_policy(retry_on=rules).call, Script(StatusError(status))).__notes__[0]
+    assert not hasattr(caught(retry_policy().call, Script(StatusError(status))), "__notes__")
+
+
+def test_a_logger_of_ones_own_or_none(caplog, fake_clock):
+    caught(retry_policy(max_tries=2, logger=logging.getLogger("shop")).call, Script(TimeoutError))
+    assert caught(retry_policy(max_tries=2, logger=None).call, Script(TimeoutError)).__notes__
+    assert [record.name for record in caplog.records] == ["shop", "shop"]
+    with pytest.raises(TypeError, match=r"logger must be a logging\.Logger"):
+        retry_policy(logger="shop")
+
+
+STRUCTLOG = structlog.stdlib.ProcessorFormatter(
+    processor=structlog.processors.JSONRenderer(), foreign_pre_chain=[structlog.stdlib.ExtraAdder()]
+)
+
+
+@pytest.mark.parametrize("formatter", [JsonFormatter(), STRUCTLOG], ids=["python-json-logger", "structlog"])
+def test_structured_logs_have_the_fields_and_labels_and_no_secret(formatter, server, fake_clock):
+    logger, handler = logging.Logger("shop"), logging.StreamHandler(output := io.StringIO())
+    handler.setFormatter(formatter), logger.addHandler(handler)
+    labels = {"order": "A-17", "name": "a log record has one too", "message": "and this\n"}
+
+    @retry_policy(name="pay", max_tries=2, logger=logger, labels=lambda _: labels, idempotency_key=lambda _: SECRET)
+    def pay(url):
+        requests.get(url, headers={"Authorization": SECRET}).raise_for_status()
+
+    start = fake_clock.time()
+    caught(pay, f"{server.url('503+3,500')}/{SECRET}")
+    retry, give_up = map(json.loads, output.getvalue().splitlines())
+    assert {name: value for name, value in retry.items() if name.startswith("retry_")} == {
+        "retry_name": "pay",
+        "retry_number": 1,
+        "retry_started_at": start,
+        "retry_duration": 0,
+        "retry_status": 503,
+        "retry_error_type": "HTTPError",
+        "retry_host": "127.0.0.1",
+        "retry_after": 3,
+        "retry_wait": fake_clock.sleeps[0],
+        "retry_labels": labels,
+    }
+    assert (give_up["retry_reason"], give_up["retry_status"], give_up["retry_labels"]) == ("max_tries", 500, labels)
+    assert SECRET not in output.getvalue()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 _NAMES = {
     "._backoff": ("exponential", "fixed"),
     "._call.endings": ("failure_of",),
+    "._call.fallbacks": ("raise_failure",),
     "._classify.hints": ("parse_retry_after",),
     "._classify.rules": ("TRANSACTION_CONFLICT", "TRANSIENT"),
     "._durable.ledger": ("Ledger",),
@@ -39,6 +40,7 @@ _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 if TYPE_CHECKING:
     from ._backoff import exponential, fixed
     from ._call.endings import failure_of
+    from ._call.fallbacks import raise_failure
     from ._classify.hints import parse_retry_after
     from ._classify.rules import TRANSACTION_CONFLICT, TRANSIENT
     from ._durable.ledger import Ledger
@@ -102,6 +104,7 @@ __all__ = [
     "key_from_args",
     "parse_retry_after",
     "policy_from",
+    "raise_failure",
     "random_key",
     "retry_policy",
     "time_left",

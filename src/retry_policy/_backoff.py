@@ -12,6 +12,8 @@ from ._runtime.ambient import ambient
 
 Jitter = Literal["full", "equal", "decorrelated"] | float | timedelta | None
 
+_USUAL_CAP = 32.0
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Backoff:
@@ -21,21 +23,24 @@ class Backoff:
     factor: float
     cap: float
     jitter: str | float | None
+    floor: float = 0.0
 
     def wait(self, number: int, previous: float | None, random: Random) -> float:
         """The wait after attempt `number`, given the wait before it."""
         jitter = self.jitter
         if jitter == "decorrelated":
-            return min(self.cap, random.uniform(self.initial, 3 * max(previous or 0, self.initial)))
+            least = max(self.initial, self.floor)
+            return min(self.cap, random.uniform(least, 3 * max(previous or 0, least)))
         try:
             wait = self.initial if self.factor == 1.0 else min(self.cap, self.initial * self.factor ** (number - 1))
         except OverflowError:
             wait = self.cap if self.initial else 0.0
+        wait = max(wait, self.floor)
         if jitter is None:
             return wait
         if isinstance(jitter, float):
             return min(self.cap, wait + jitter * random.random())
-        return wait * random.random() if jitter == "full" else wait * (1 + random.random()) / 2
+        return random.uniform(self.floor if jitter == "full" else max(wait / 2, self.floor), wait)
 
     def __call__(self, attempt: Attempt) -> float:
         # Inside a user's own schedule the previous wait is unknown, so draw a history that could have been.
@@ -45,9 +50,10 @@ class Backoff:
         return self.wait(attempt.number, wait, random)
 
     def __repr__(self) -> str:
-        if self.factor == 1:
+        if self.factor == 1 and not self.floor:
             return f"fixed({self.initial:g}, jitter={self.jitter!r})"
-        return f"exponential({self.initial:g}, factor={self.factor:g}, cap={self.cap:g}, jitter={self.jitter!r})"
+        limits = f"floor={self.floor:g}, cap={self.cap:g}" if self.floor else f"cap={self.cap:g}"
+        return f"exponential({self.initial:g}, factor={self.factor:g}, {limits}, jitter={self.jitter!r})"
 
 
 def _jitter(jitter: object) -> str | float | None:
@@ -65,10 +71,20 @@ def fixed(seconds: float | timedelta, *, jitter: Jitter = None) -> Backoff:
 
 
 def exponential(
-    initial: float | timedelta = 1, *, factor: float = 2, cap: float | timedelta = 32, jitter: Jitter = "full"
+    initial: float | timedelta = 1,
+    *,
+    factor: float = 2,
+    floor: float | timedelta = 0,
+    cap: float | timedelta | None = None,
+    jitter: Jitter = "full",
 ) -> Backoff:
-    """Wait `initial`, then `factor` times longer after each attempt, and never longer than `cap`."""
-    first, most = _validate.seconds("initial", initial), _validate.seconds("cap", cap)
-    if most < first:
-        raise ValueError(f"cap ({most:g} s) must be at least initial ({first:g} s)")
-    return Backoff(first, _validate.number("factor", factor, 1, 1000), most, _jitter(jitter))
+    """Wait `initial`, then `factor` times longer after each attempt: never less than `floor`, nor more than `cap`.
+
+    Without a `cap`, it is the largest of 32 seconds, `initial` and `floor`.
+    """
+    first, least = _validate.seconds("initial", initial), _validate.seconds("floor", floor)
+    most = max(_USUAL_CAP, first, least) if cap is None else _validate.seconds("cap", cap)
+    for name, seconds in (("initial", first), ("floor", least)):
+        if most < seconds:
+            raise ValueError(f"cap ({most:g} s) must be at least {name} ({seconds:g} s)")
+    return Backoff(first, _validate.number("factor", factor, 1, 1000), most, _jitter(jitter), least)

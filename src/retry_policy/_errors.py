@@ -1,6 +1,7 @@
 """The exceptions that this package raises or understands."""
 
 from datetime import timedelta
+from typing import Any
 
 from ._events import Reason
 from ._validate import flag, seconds
@@ -31,8 +32,10 @@ class RetryPolicyError(Exception):
 
     Attributes:
         retry_after: Seconds until another call may go through, if that is known.
+        result: The last value that the function returned, if `raise_failure` raised this.
     """
 
+    result: Any = None
     _reason: Reason = "final"  # what a call ends with when a guard raises this
 
     def __init__(self, message: str = "", retry_after: float | None = None) -> None:

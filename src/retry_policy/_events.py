@@ -1,8 +1,8 @@
 """The plain data that hooks, providers and callers see."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -22,8 +22,13 @@ Reason = Literal[
     "lease_lost",
     "inner_parked",
     "unauthorized",
+    "hook_failed",
+    "mid_stream",
 ]
 BreakerState = Literal["closed", "open", "half_open"]
+
+_OutsideAHook = Any  # it is None there, which a hook should not have to rule out for its type checker
+_NO_DETAILS = (None, None, None)
 
 
 class Call:
@@ -54,9 +59,38 @@ class Call:
         return f"Call({self.name!r})"
 
 
+class _Details:
+    """What an `Attempt` shows only while a hook runs. These are not fields, so it compares and copies without them."""
+
+    __slots__ = ("_details",)
+
+    _details: tuple[BaseException | None, Any, Call | None]
+
+    @property
+    def error(self) -> BaseException | None:
+        """The exception, if one was raised. `None` once the hook or backoff function has returned."""
+        return getattr(self, "_details", _NO_DETAILS)[0]
+
+    @property
+    def result(self) -> Any:
+        """The value, if one was returned. `None` once the hook or backoff function has returned."""
+        return getattr(self, "_details", _NO_DETAILS)[1]
+
+    @property
+    def call(self) -> Call | _OutsideAHook:
+        """The call, with its arguments. `None` once the hook or backoff function has returned."""
+        return getattr(self, "_details", _NO_DETAILS)[2]
+
+    def _show(self, error: BaseException | None, result: Any, call: Call) -> None:
+        self._details = error, result, call
+
+    def _hide(self) -> None:
+        self._details = _NO_DETAILS
+
+
 @dataclass(slots=True)
-class Attempt:
-    """One try. It holds no traceback, response or argument.
+class Attempt(_Details):
+    """One try. It is plain data to keep: only while a hook runs does it hold an error, a result or arguments.
 
     Attributes:
         name: The policy's `name`, or else the function's qualified name.
@@ -86,6 +120,9 @@ class Attempt:
     wait: float | None = None
     labels: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
@@ -109,7 +146,7 @@ class Failure:
     key: str | None = field(default=None, repr=False)
     error: BaseException | None = field(default=None, repr=False)
     result: Any = field(default=None, repr=False)
-    call: Call | None = field(default=None, repr=False)
+    call: Call | _OutsideAHook = field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -127,6 +164,26 @@ class Outcome(Generic[Item, Value]):
     ok: bool
     value: Value | None = field(repr=False)
     failure: Failure | None
+
+
+if TYPE_CHECKING:  # so that `if outcome.ok` tells a type checker what `value` and `failure` are
+
+    class Succeeded(Outcome[Item, Value]):
+        """An `Outcome` that is `ok`."""
+
+        ok: Literal[True]
+        value: Value
+        failure: None
+
+    class Failed(Outcome[Item, Value]):
+        """An `Outcome` that is not `ok`."""
+
+        ok: Literal[False]
+        value: Any  # a fallback's, a failed response or None. pyright does not narrow on `ok`, and accepts this
+        failure: Failure
+
+else:
+    Succeeded = Failed = Outcome
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,8 @@
 """The policy object: frozen options, and the ways to apply them."""
 
 import functools
+import inspect
+import logging
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Generator, Iterable
 from datetime import timedelta
@@ -14,7 +16,7 @@ from ._drivers.binding import Binding, CallBinding
 from ._drivers.block import Block
 from ._drivers.decorate import decorate, through_descriptors, with_policy_of_instance
 from ._drivers.wrapper import for_call
-from ._events import Outcome
+from ._events import Failed, Succeeded
 from ._options.keywords import NamedOptions
 from ._options.plan import DEFAULTS, Plan, frozen
 from ._runtime.logs import printable
@@ -67,7 +69,7 @@ class RetryPolicy:
 
     def map(
         self, fn: Callable[[Item], T], items: Iterable[Item], concurrency: int = 1
-    ) -> Generator[Outcome[Item, T], None, None]:
+    ) -> Generator[Succeeded[Item, T] | Failed[Item, T], None, None]:
         """Call `fn(item)` for each item, in `concurrency` threads. Yields the outcomes lazily, in order."""
         target = Target(_validate.function("fn", fn))
         if target.kind is not Kind.FUNCTION:
@@ -76,7 +78,7 @@ class RetryPolicy:
 
     def amap(
         self, fn: Callable[[Item], Awaitable[T]], items: Iterable[Item] | AsyncIterable[Item], concurrency: int = 1
-    ) -> AsyncGenerator[Outcome[Item, T], None]:
+    ) -> AsyncGenerator[Succeeded[Item, T] | Failed[Item, T], None]:
         """Await `fn(item)` for each item, in `concurrency` tasks. Yields the outcomes lazily, in order."""
         if (kind := Target(_validate.function("fn", fn)).kind) not in (Kind.FUNCTION, Kind.COROUTINE):
             raise TypeError(f"amap needs an async function, not {kind.value}")
@@ -120,7 +122,8 @@ def _show(value: object) -> str:
     """Other people's objects appear by name alone, as their reprs may hold secrets."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(_show, value))}]"
-    if isinstance(value, str | int | float | timedelta | None) or type(value).__module__.startswith("retry_policy."):
+    is_ours = type(value).__module__.startswith("retry_policy.")
+    if is_ours or isinstance(value, str | int | float | timedelta | logging.Logger | None):
         return repr(value)
     return printable(full_name(value, ":").partition(":")[2])
 
@@ -130,10 +133,50 @@ def retry_policy(fn: Decoratable, /, **options: Unpack[NamedOptions]) -> Decorat
 @overload
 def retry_policy(**options: Unpack[NamedOptions]) -> RetryPolicy: ...
 def retry_policy(*fn: Any, **options: Any) -> Any:
-    """Decorate a function with the default policy or, given only options, return a `RetryPolicy`."""
+    """Decorate a function with the default policy or, given only options, return a `RetryPolicy`.
+
+    Durations are seconds or a `timedelta`.
+
+    - `max_tries=5`: attempts in all, the first included. `None` for no limit.
+    - `max_time=None`: no attempt starts and no wait ends later than this.
+    - `backoff=exponential(1, cap=32)`: also `fixed(...)`, or a function from an `Attempt` to seconds.
+    - `max_retry_after=120`: a server that asks for a longer wait ends the call. `None` for no limit.
+    - `reset_after=None`: an attempt that ran this long counts as the first again.
+    - `attempt_timeout=None`: cancels a slow async attempt.
+    - `retry_on=TRANSIENT`: exception classes, statuses, `"5xx"`, predicates on the exception, or a list of these.
+    - `never_on=None`: the same kinds of rule. It wins over `retry_on`.
+    - `retry_if_result=None`: a predicate on the returned value, for polling.
+    - `retry_exhausted=True`: whether to retry what an inner policy has given up on.
+    - `idempotency_key=None`: `random_key`, `key_from_args(...)` or your own. Read it with `current_key()`.
+    - `idempotent=None`: `True` if a repeat is harmless, `False` to repeat only what had no effect.
+    - `rewind=True`: whether to put files among the arguments back before a retry.
+    - `verify=None`: asked whether a call in doubt was applied. Returns `Applied(value)` or `None`.
+    - `pending=None`: a `PendingQueue`, which keeps failed calls for a replay.
+    - `ledger=None`: a `Ledger`, which runs each key once.
+    - `before_retry=None`: called with the failed `Attempt` after the wait. Its error ends the call.
+    - `on_attempt=None`: called with each `Attempt`, before the wait.
+    - `on_give_up=None`: called with the `Failure`.
+    - `fallback=None`: makes a result from the `Failure`. `raise_failure` raises instead.
+    - `labels=None`: makes a mapping from the `Call`, for hooks and log records.
+    - `logger=logging.getLogger("retry_policy")`: for retries and giving up. `None` for silence.
+    - `name=None`: for logs, and for `configure`.
+    - `limiter=None`: a `RateLimiter`, or several.
+    - `concurrency=None`: a `ConcurrencyLimit`.
+    - `breaker=None`: a `CircuitBreaker`.
+    - `budget=None`: a `RetryBudget`.
+    - `clock=None`: a `Clock` in place of the real one.
+    """
     if len(fn) > 1:
         raise TypeError("retry_policy takes its options by name, as max_tries=3")
     return RetryPolicy(**options)(fn[0]) if fn else RetryPolicy(**options)
+
+
+retry_policy.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        inspect.Parameter("fn", inspect.Parameter.POSITIONAL_ONLY, default=...),
+        *(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in DEFAULTS.items()),
+    ]
+)
 
 
 def policy_from(attribute: str) -> Callable[[Decoratable], Decoratable]:

@@ -15,8 +15,10 @@ import math
 import threading
 from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from datetime import timedelta
+from typing import Any, overload
 
+from . import _validate
 from ._runtime.ambient import after_fork
 from ._runtime.clock import Clock
 
@@ -179,9 +181,18 @@ def read_key(link: Link | None) -> str:
     return str(holder.key)
 
 
-def time_left() -> float | None:
-    """Seconds left of the tightest `max_time` around the running code, or `None` if there is none."""
+@overload
+def time_left() -> float | None: ...
+@overload
+def time_left(*, at_most: float | timedelta) -> float: ...
+def time_left(*, at_most: float | timedelta | None = None) -> float | None:
+    """Seconds left of the tightest `max_time` around the running code, or `at_most` if that is less.
+
+    `None` if there is neither.
+    """
     left = remaining(enclosing(active.get()))
+    if at_most is not None:
+        left = min(left, _validate.seconds("at_most", at_most))
     return None if left == math.inf else max(left, 0.0)
 
 

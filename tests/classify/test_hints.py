@@ -233,14 +233,20 @@ def test_jitter_spreads_callers_who_got_the_same_hint(fake_clock):
 @pytest.mark.parametrize(
     ("options", "reason"), [({"max_retry_after": 59}, "max_retry_after"), ({"max_time": 59}, "max_time")]
 )
-def test_a_hint_that_is_too_long_is_reported(options, reason, fake_clock):
-    with pytest.raises(StatusError, match="asked to wait 60 s"):
+def test_a_hint_that_is_too_long_is_reported(options, reason, fake_clock, caplog):
+    with pytest.raises(StatusError, match=reason):
         retry_policy(on_give_up=(failures := []).append, **options).call(
             Script(StatusError(429, {"Retry-After": "60"}))
         )
     assert [(failure.reason, failure.retry_after) for failure in failures] == [(reason, 60)]
+    assert "asked to wait 60 s" in caplog.text
     assert fake_clock.sleeps == []
 
 
 def test_a_two_digit_year_is_read_against_now():
     assert parse_retry_after("Sunday, 01-Jan-90 00:00:10 GMT", now=3_786_912_000) == 10  # in 2090
+
+
+def test_max_retry_after_may_be_off(fake_clock):
+    retry_policy(max_retry_after=None, backoff=fixed(1)).call(Script(StatusError(429, {"Retry-After": "9000"}), "ok"))
+    assert fake_clock.sleeps == [9000]

@@ -1,11 +1,12 @@
+import asyncio
 import contextlib
 import inspect
 
 import pytest
 
-from retry_policy import current_key, fixed, random_key, retry_policy, time_left
+from retry_policy import current_key, failure_of, fixed, random_key, retry_policy, time_left
 from retry_policy._runtime.waiting import complete
-from tests.support.script import Script
+from tests.support.script import Script, caught
 
 
 class Stepped:
@@ -186,3 +187,47 @@ def test_options_that_need_a_result_are_refused(option):
     for use in (lambda: policy(items), lambda: policy.call(items), lambda: policy.call(lambda: items())):
         with pytest.raises(TypeError, match=f"{option} needs a function that returns"):
             use()
+
+
+def both_kinds(policy, error):
+    """Functions that take every item of a sync and an async generator, which fail after the first."""
+
+    def items():
+        yield 1
+        raise error
+
+    async def async_items():
+        yield 1
+        raise error
+
+    async def consume():
+        return [item async for item in policy(async_items)()]
+
+    return [lambda: list(policy(items)()), lambda: asyncio.run(consume())]
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["sync", "async"])
+@pytest.mark.parametrize(("error_class", "reason"), [(TimeoutError, "mid_stream"), (KeyError, "final")])
+def test_a_failure_after_the_first_item_is_reported(kind, error_class, reason, caplog):
+    failures, error = [], error_class()
+    assert caught(both_kinds(retry_policy(on_give_up=failures.append), error)[kind]) is error
+    assert [(failure.reason, failure.error) for failure in failures] == [(reason, error)]
+    assert failure_of(error).reason == reason
+    explained = "after its first item" in "".join(getattr(error, "__notes__", ()))
+    assert explained == ("after its first item" in caplog.text) == (reason == "mid_stream")
+
+
+def test_what_the_consumer_throws_in_is_not_the_generators_failure():
+    policy = retry_policy(on_give_up=(failures := []).append)
+    next(items := policy(lambda: (yield from "abc"))()), next(items)
+
+    @policy
+    async def async_items():
+        yield 1
+
+    async def throw():
+        await anext(items := async_items())
+        await items.athrow(TimeoutError())
+
+    errors = [caught(items.throw, TimeoutError()), caught(asyncio.run, throw())]
+    assert (failures, [hasattr(error, "__notes__") for error in errors]) == ([], [False, False])

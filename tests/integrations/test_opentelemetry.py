@@ -1,6 +1,7 @@
 import logging
 from types import SimpleNamespace
 
+import botocore.exceptions
 import httpx
 import prometheus_client
 import pytest
@@ -9,7 +10,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 
-from retry_policy import CircuitBreaker, fixed, retry_policy
+from retry_policy import CircuitBreaker, failure_of, fixed, retry_policy
 from retry_policy.integrations.httpx import RetryTransport
 from retry_policy.integrations.opentelemetry import instrument
 from tests.support.script import Script, caught
@@ -70,7 +71,11 @@ def test_a_planted_secret_appears_nowhere(telemetry, server, caplog):
     url = f"{server.url('503,drop')}/{SECRET}?q={SECRET}".replace("//", f"//{SECRET}:{SECRET}@")
     with httpx.Client(transport=RetryTransport(policy), headers={"X-Token": SECRET}) as client:
         errors = [caught(client.post, url, content=SECRET), caught(policy.call, Script(TimeoutError(SECRET)), SECRET)]
-    ours = [vars(record) for record in caplog.records if record.name == "retry_policy"]
+    ours = [
+        vars(record) | {"retry_labels": "the user's own choice"}
+        for record in caplog.records
+        if record.name == "retry_policy"
+    ]
     emitted = [
         telemetry.span.to_json(),
         telemetry.reader.get_metrics_data().to_json(),
@@ -79,3 +84,33 @@ def test_a_planted_secret_appears_nowhere(telemetry, server, caplog):
     ]
     assert all(emitted)
     assert SECRET not in repr(emitted)
+
+
+class Call:
+    """What grpcio's errors, and those that Google's clients make from them, hold."""
+
+    def code(self):
+        return SimpleNamespace(name="UNAVAILABLE")
+
+    def trailing_metadata(self):
+        return ()
+
+    details = staticmethod(str)
+
+
+def test_an_error_goes_by_its_full_name_and_the_status_that_was_really_sent(telemetry, server):
+    policy = retry_policy(name="shop", max_tries=1)
+    throttle = {"Error": {"Code": "Throttling"}, "ResponseMetadata": {"HTTPStatusCode": 400}}
+    rpc_error = type("RpcError", (Call, Exception), {"__module__": "grpc"})
+    errors = [
+        caught(policy.call, lambda: httpx.get(server.url("503")).raise_for_status()),
+        caught(policy.call, Script(botocore.exceptions.ClientError(throttle, "GetItem"))),
+        caught(policy.call, Script(rpc_error)),
+    ]
+    assert [failure_of(error).attempts[0].status for error in errors] == [503, 429, 503]
+    name = {"retry_policy.name": "shop"}
+    assert [labels for labels, _ in telemetry.points("attempts")] == [
+        name | {"error.type": "httpx.HTTPStatusError", "http.response.status_code": 503},
+        name | {"error.type": "botocore.exceptions.ClientError", "http.response.status_code": 400},
+        name | {"error.type": "grpc.RpcError", "rpc.status_code": "UNAVAILABLE"},
+    ]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import Token
 from typing import Any
 
-from .._classify import clients, responses
+from .._classify import clients, responses, writes
 from .._classify.rules import Classifier
 from .._classify.verdict import Verdict
 from .._runtime import chains, interrupts, loops
@@ -17,7 +17,7 @@ from .decide import Facts
 class AttemptState:
     """What an attempt returned or raised, and what has been made of that. Hooks see an `Attempt` instead."""
 
-    __slots__ = ("_end_timeout", "cancellations", "error", "facts", "started", "token", "value", "verdict")
+    __slots__ = ("_end_timeout", "cancellations", "error", "facts", "started", "timed_out", "token", "value", "verdict")
 
     def __init__(self, started: float) -> None:
         self.started = started
@@ -27,6 +27,7 @@ class AttemptState:
         self.facts: Facts | None = None
         self.token: Token[Link | None] | None = None
         self._end_timeout: Callable[[BaseException | None], bool] | None = None
+        self.timed_out = False  # by `attempt_timeout`
         self.cancellations = 0  # the task's, beforehand
 
     def start_timeout(self, clock: Clock, seconds: float) -> None:
@@ -37,20 +38,24 @@ class AttemptState:
         end_timeout, self._end_timeout = self._end_timeout, None
         if end_timeout is None or not end_timeout(error):
             return error
-        timed_out = TimeoutError(f"the attempt took longer than attempt_timeout ({seconds:g} s)")
-        timed_out.__cause__ = error
-        return timed_out
+        timeout = TimeoutError(f"the attempt took longer than attempt_timeout ({seconds:g} s)")
+        timeout.__cause__, self.timed_out = error, True
+        return timeout
 
     def judge(self, classifier: Classifier, handling: BaseException | None, clock: Clock) -> list[BaseException]:
         """Set the verdict, `None` for a success. Returns the errors that may have more to tell."""
         if self.error is None:
             self.verdict = classifier.result(self.value, responses.status_of(self.value), clock)
             return []
-        if (verdict := classifier.bare_error(self.error, clock)) is not None:
+        if self.value is None and (verdict := classifier.bare_error(self.error, clock)) is not None:
             self.verdict = verdict
             return []
         chain = chains.chain(self.error, handling)
-        self.verdict = classifier.error(chain, handling, clock)
+        self.verdict = verdict = classifier.error(chain, handling, clock)
+        if responses.status_of(self.value) is not None:  # the reply came, but is treated as lost
+            verdict.response = self.value
+            writes.add_to(verdict, writes.answered_by(self.value), verdict)
+        self.value = None
         return chains.with_leaves(chain, handling)
 
     def raise_buried_interrupt(self, verdict: Verdict, errors: list[BaseException]) -> None:

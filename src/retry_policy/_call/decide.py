@@ -45,6 +45,7 @@ class Facts:
     inner: Standing = CLEAR  # the worst among the inner calls
     verify: Answer | None = None  # None if the policy has no `verify`
     conflict: bool = False  # a transaction's, which the rules may not retry
+    overruled: bool = False  # a rule matched, but it is a 400 or 401
     quota_spent: bool = False
     park_for: Reason | None = None  # a pending call's failure that only a replay can get past
     inner_exhausted: bool = False  # and the policy does not retry that
@@ -95,6 +96,9 @@ UNHANDLED_CONFLICT = Decision(
     "this is a transaction conflict; if the function owns the whole transaction, "
     "set retry_on=[TRANSIENT, TRANSACTION_CONFLICT] to run it again",
 )
+OVERRULED = Decision(
+    "stop", "final", "a rule matched, but a 400 or 401 is retried only by its number, as in retry_on=[TRANSIENT, 401]"
+)
 
 _WHY: dict[Reason, str] = {
     "final": "this failure is not one to retry",
@@ -114,6 +118,8 @@ _WHY: dict[Reason, str] = {
     "lease_lost": "the call's record could not be kept up, or another process took it over",
     "inner_parked": "an inner call is parked, so this one waits in the queue too",
     "unauthorized": "the replay got a 401, so its token may have expired",
+    "hook_failed": "before_retry or the backoff function raised an error",
+    "mid_stream": "a generator is not retried after its first item, as items would repeat; retry each page instead",
 }
 
 
@@ -123,6 +129,8 @@ def stop_for(reason: Reason) -> Decision:
 
 def decide(facts: Facts) -> Decision:
     if not facts.retryable:
+        if facts.overruled:
+            return OVERRULED
         return UNHANDLED_CONFLICT if facts.conflict else stop_for("final")
     danger, limit = danger_in(facts), _limit_met(facts)
     if facts.verify is not None:

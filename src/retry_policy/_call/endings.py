@@ -78,6 +78,11 @@ def leave_on(carrier: object, ending: Ending) -> None:
         attributes[_ATTRIBUTE] = ending
 
 
+def leave_on_unless_marked(carrier: object, ending: Ending) -> None:
+    if _left_on(carrier) is None:
+        leave_on(carrier, ending)
+
+
 def _left_on(carrier: object) -> Ending | None:
     try:
         return carrier.__dict__.get(_ATTRIBUTE)

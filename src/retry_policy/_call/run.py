@@ -5,12 +5,14 @@
                             an earlier call with this key left a doubt                 REVIEWING
     ADMITTING   _admit      it has its permits and leases, and its uploads are rewound READY
     READY       the driver  calls the function, inside `with run:`                     RUNNING, then TRIED
+                _inject     a test's fault takes the function's place                  TRIED
     TRIED       settle      the decision is to retry, or to verify after the backoff   WAITING
                             the decision is to verify at once                          REVIEWING
                 postpone    the function only returned a coroutine or generator        ADMITTING
     WAITING     _rest       the failed attempt has been let go of                      SLEEPING
     SLEEPING    the driver  has slept, or has left that to `advance`                   REVIEWING
-    REVIEWING   _review     `verify` has answered, and the decision is still to retry  ADMITTING
+    REVIEWING   _review     `verify` has answered, and the decision is still to retry  RETRYING
+    RETRYING    _get_ready  `before_retry` has returned                                ADMITTING
 
 Any step may lead to DONE instead: by `_succeed`, by `_give_up`, or by `abandon` if the call is cancelled or
 interrupted. Whether to retry, verify or stop is for `decide` to say. Every driver is the same loop:
@@ -36,7 +38,7 @@ from .._callables.target import Target
 from .._classify import errors, responses
 from .._classify.verdict import LOST, NOT_APPLIED, Verdict
 from .._errors import RetryPolicyError, SpentStream, StoreError, UnmatchedWrite
-from .._events import Applied, Attempt, Call, Failure
+from .._events import Applied, Attempt, Call, Failure, Reason
 from .._guards.base import Report
 from .._guards.permits import Admission, Gate, Permits
 from .._options.plan import Plan
@@ -44,9 +46,10 @@ from .._runtime import chains, interrupts, loops
 from .._runtime.ambient import ambient
 from .._runtime.waiting import Mode, complete
 from .._scope import Scope, active
-from . import endings, report, uploads, verify, waits
+from . import endings, fallbacks, report, uploads, verify, waits
 from .attempt import NO_ATTEMPT, POSTPONED, AttemptState
 from .decide import UNMATCHED_WRITE, Answer, Decision, Facts, danger_in, decide, stop_for
+from .faults import Fault, next_fault
 from .safety import Safety
 
 if TYPE_CHECKING:
@@ -65,12 +68,13 @@ class Phase(enum.Enum):
     WAITING = enum.auto()
     SLEEPING = enum.auto()
     REVIEWING = enum.auto()
+    RETRYING = enum.auto()
     DONE = enum.auto()
 
 
-NEW, ADMITTING, READY, RUNNING, TRIED, WAITING, SLEEPING, REVIEWING, DONE = Phase
+NEW, ADMITTING, READY, RUNNING, TRIED, WAITING, SLEEPING, REVIEWING, RETRYING, DONE = Phase
 
-_HOPELESS = ("final", "unsafe", "spent_argument")  # no fallback, and no replay
+_HOPELESS = ("final", "unsafe", "spent_argument", "hook_failed")  # no fallback, and no replay
 _LEFT_BEHIND = "the call was not retried, as a task that its failed attempt left running has begun an unsafe call"
 _OUTER_RECORD_LOST = "this call was not sent, as the record of a pending call around it could not be kept up"
 _LEAST_ALLOWANCE = 0.02
@@ -91,7 +95,7 @@ class Run:
     """A call's state, from its first attempt to its last. Only its own methods change it."""
 
     __slots__ = (
-        "_attempts", "_began", "_call", "_error", "_gate", "_handling", "_permits", "_safety",
+        "_attempts", "_began", "_call", "_error", "_fault", "_gate", "_handling", "_permits", "_safety",
         "_uploads", "_value", "attempt", "mode", "number", "on_failure", "phase", "plan", "replayed", "scope", "wait",
     )  # fmt: skip
 
@@ -119,6 +123,7 @@ class Run:
         # Each of these exists only if the call needs it.
         self._permits: Permits | None = None
         self._uploads: uploads.Uploads | None = None
+        self._fault: Fault | None = None  # that a test has injected into this attempt
 
     @classmethod
     def start(
@@ -157,7 +162,7 @@ class Run:
     def proceed(self) -> bool:
         """`advance`, for sync drivers. Running a coroutine costs as much as a step that has nothing to wait for."""
         self._handling = sys.exception()
-        if self.plan.nothing_to_await and self.attempt.error is None and not ambient.on_attempt:
+        if self.plan.nothing_to_await and self.attempt.error is None and not (ambient.on_attempt or ambient.injections):
             if self.phase is NEW and len(self._safety.scopes) == 1:
                 self._prepare()
                 self.phase = READY
@@ -174,26 +179,30 @@ class Run:
         """
         self._handling = sys.exception()
         try:
-            if self.phase is NEW:
-                self.phase = await self._open()
-            elif self.phase is TRIED:
-                await self.settle()
-            if self.phase is WAITING:
-                self.phase = await self._rest()
+            while True:
+                if self.phase is NEW:
+                    self.phase = await self._open()
+                elif self.phase is TRIED:
+                    await self.settle()
+                if self.phase is WAITING:
+                    self.phase = await self._rest()
+                    if self.phase is SLEEPING:
+                        if not sleep:
+                            return True
+                        await self.mode.sleep(self.scope.clock, self.wait)
                 if self.phase is SLEEPING:
-                    if not sleep:
-                        return True
-                    await self.mode.sleep(self.scope.clock, self.wait)
-            if self.phase is SLEEPING:
-                self.phase = self._wake()
-            if self.phase is REVIEWING:
-                self.phase = await self._review()
-            if self.phase is ADMITTING:
-                self.phase = await self._admit()
+                    self.phase = self._wake()
+                if self.phase is REVIEWING:
+                    self.phase = await self._review()
+                if self.phase is RETRYING:
+                    self.phase = await self._get_ready()
+                if self.phase is ADMITTING:
+                    self.phase = await self._admit()
+                if not (ambient.injections and self.phase is READY and self._inject()):
+                    return self.phase is READY
         except BaseException as error:
             self.abandon(error)
             raise
-        return self.phase is READY
 
     def __enter__(self) -> None:
         scope = self.scope
@@ -226,6 +235,9 @@ class Run:
                 if not self.catch(rest):
                     raise
                 return True
+        if self._fault is not None and error is None and not responses.is_deferred(attempt.value):
+            fault, self._fault = self._fault, None
+            error = fault.after_the_function(self.scope)
         return self.catch(error)
 
     def catch(self, error: BaseException | None) -> bool:
@@ -381,10 +393,17 @@ class Run:
                 facts.retryable, facts.park_for = True, reason
         if len(failed_with) > 1:
             attempt.raise_buried_interrupt(verdict, failed_with)
+        if duration >= plan.reset_after and not attempt.timed_out:
+            self.number, self.wait = 1, 0.0
         record = self._record(duration)
-        self._add_limits(facts, verdict, record)
+        self._add_limits(facts, verdict)
+        problem = self._add_wait(facts, verdict, record)
         decision, refusal = decide(facts), None
 
+        if problem is not None and decision.action != "stop":
+            await report.tell_of_attempt(plan, record, attempt, self.call, self.mode)
+            self.phase = await self._give_up(stop_for("hook_failed"), problem)
+            return
         if self._permits is not None:
             news = Report(verdict, duration, facts.wait, decision.reason is None, plan.max_tries - self.number)
             if veto := await self._permits.report(self.mode, news):
@@ -392,7 +411,7 @@ class Run:
                 decision = decide(facts)
         record.wait = facts.wait if decision.reason is None else None
         if plan.on_attempt is not None or ambient.on_attempt:
-            await report.tell(plan, "on_attempt", record, self.mode)
+            await report.tell_of_attempt(plan, record, attempt, self.call, self.mode)
             facts.time_left = _scope.remaining(self._safety.scopes)  # a hook may be slow
             decision = decide(facts)
             record.wait = facts.wait if decision.reason is None else None
@@ -402,7 +421,7 @@ class Run:
         elif decision.action == "verify_at_once":
             self.phase = REVIEWING
         else:
-            report.log_wait(record, facts.wait, "verifying" if decision.action == "verify" else "retrying")
+            report.log_wait(plan.logger, record, facts.wait, "verifying" if decision.action == "verify" else "retrying")
             self.phase, self.wait = WAITING, facts.wait
 
     async def _rest(self) -> Phase:
@@ -414,6 +433,8 @@ class Run:
             return SLEEPING  # no retry will follow, so this failure may be the call's answer, and stays whole
         if attempt.verdict.response is not None:
             await attempt.release_response(self.mode)
+        if plan.before_retry is not None:
+            return SLEEPING  # it will be shown the error as it is
         may_yet_stop = plan.guards or plan.durable or plan.verify or self._uploads or self.scope.heard
         if not may_yet_stop and attempt.facts.time_left == math.inf:
             self.attempt = NO_ATTEMPT  # thousands of calls may be waiting, so each keeps only what it is likely to need
@@ -448,24 +469,56 @@ class Run:
             if self.number and decision.action == "verify":  # verify may be slow
                 facts.time_left = _scope.remaining(self._safety.scopes) + _ROUNDING
             decision = decide(facts)
-        return await self._give_up(decision) if decision.action == "stop" else ADMITTING
+        if decision.action == "stop":
+            return await self._give_up(decision)
+        return RETRYING if self.number and self.plan.before_retry is not None else ADMITTING
+
+    async def _get_ready(self) -> Phase:
+        """This comes before the permits, so that a slow hook holds no slot and does not bunch requests together."""
+        problem = await report.before_retry(self.plan, self._attempts[-1], self.attempt, self.call, self.mode)
+        if problem is not None:
+            return await self._give_up(stop_for("hook_failed"), problem)
+        if _scope.remaining(self._safety.scopes) + _ROUNDING < 0:
+            return await self._give_up(stop_for("max_time"))
+        return ADMITTING
+
+    def _inject(self) -> bool:
+        """True if a test's fault has taken the place of this attempt."""
+        if self.attempt is not POSTPONED:
+            self._fault = next_fault(self.scope)
+        if self._fault is None or self._fault.runs_the_function:
+            return False
+        fault, self._fault = self._fault, None
+        with self:
+            self.attempt.value = fault.in_place_of_the_function(self.scope)
+        return True
 
     # What the steps have in common.
 
-    def _add_limits(self, facts: Facts, verdict: Verdict, record: Attempt) -> None:
+    def _add_limits(self, facts: Facts, verdict: Verdict) -> None:
         plan, scope = self.plan, self.scope
-        facts.conflict, facts.quota_spent = verdict.conflict and not plan.retry_on.conflict, verdict.quota_spent
+        facts.conflict = verdict.conflict and not plan.retry_on.conflict
+        facts.overruled, facts.quota_spent = verdict.overruled, verdict.quota_spent
         facts.tries_left = self.number < plan.max_tries and not ambient.no_retries
         facts.hint, facts.max_retry_after = verdict.hint or 0.0, plan.max_retry_after
         facts.time_left = _scope.remaining(self._safety.scopes)
-        try:
-            facts.wait = waits.after(record, verdict, plan, scope.clock, self.wait, facts.time_left)
-        except Exception as problem:
-            raise problem from self.attempt.error
         if verdict.retry and facts.tries_left and (plan.rewind or scope.target.is_request):
-            if self.number == 1:
+            if len(self._attempts) == 1:
                 self._uploads = uploads.after_first_failure(self._uploads, scope.target, scope.args, scope.kwargs)
             facts.spent_argument = self._uploads is not None and self._uploads.are_spent()
+
+    def _add_wait(self, facts: Facts, verdict: Verdict, record: Attempt) -> Exception | None:
+        """Returns the error of the user's backoff function, if it raises one."""
+        try:
+            if "backoff" in self.plan.options:  # or else thousands of waiting calls would each hold a `Call`
+                record._show(self.attempt.error, self.attempt.value, self.call)
+            facts.wait = waits.after(record, verdict, self.plan, self.scope.clock, self.wait, facts.time_left)
+        except Exception as problem:
+            interrupts.do_not_swallow(problem)
+            return problem
+        finally:
+            record._hide()
+        return None
 
     def _record(self, duration: float) -> Attempt:
         labels: Mapping[str, Any] = report.NO_LABELS
@@ -488,7 +541,7 @@ class Run:
         if duration is not None and self._permits is not None:
             await self._permits.report(self.mode, Report(None, duration, value=value))
         if duration is not None and (self.plan.on_attempt is not None or ambient.on_attempt):
-            await report.tell(self.plan, "on_attempt", self._record(duration), self.mode)
+            await report.tell_of_attempt(self.plan, self._record(duration), self.attempt, self.call, self.mode)
         return DONE
 
     def _end_in_success(self, value: Any) -> None:
@@ -507,32 +560,64 @@ class Run:
         if self._permits is not None:
             self._permits.release(self.mode)
         if refusal is not None:
-            refusal.__cause__, self._error = attempt.error, refusal
-        hint = getattr(refusal, "retry_after", None) or (attempt.verdict.hint if attempt.verdict else None)
+            self._error = refusal
+            if reason != "hook_failed":
+                refusal.__cause__ = attempt.error
+            elif refusal.__context__ is None and refusal is not attempt.error:
+                BaseException.__setattr__(refusal, "__context__", attempt.error)
+        hint = refusal.retry_after if isinstance(refusal, RetryPolicyError) else None
+        hint = hint or (attempt.verdict.hint if attempt.verdict else None)
         summary = plan.name or self.target.name, reason, self._attempts, hint, self.scope.key
         failure = Failure(*summary, self._error, attempt.value, self.call)
 
         may_pass = reason not in _HOPELESS
+        # A replay has no caller to take the hook's error, and must not lose the call over it.
+        if reason == "hook_failed" and self.replayed is not None:
+            may_pass = self._safety.allows_a_replay(attempt.facts)
         if reason == "unsafe":
             self._safety.ends_as_unsafe()
         if self._recorder is not None and (parked := await self._recorder.fail(self.mode, failure, may_pass)):
             parked.__cause__, self._error = self._error, parked
+        # Unlike other fallbacks it can't hide anything, so it also serves what may have been applied.
+        is_loud = plan.fallback is fallbacks.raise_failure
+        keeps_value = is_loud and self._error is None and not self.replayed
+        if keeps_value and reason != "final":
+            self._error = fallbacks.error_for(failure)
         self._tell_of_streams(failed=True)
         carriers = attempt.carriers(self._errors_behind(self._error))
         told: Failure | None = Failure(*summary)
         if reason == "final" and self.number <= 1:  # this policy did nothing, so an inner one has more to say
             told = next((inner.failure for inner in endings.of_inner_calls(carriers[:1], self.scope)), None) or told
         self._safety.mark_ending(carriers, told, self._safety.end(parked=self._is_parked()))
-        report.gave_up(failure, decision, self._error, self.number, self.scope.clock.monotonic() - self._began)
+        report.gave_up(plan.logger, failure, decision, self._error, self.scope.clock.monotonic() - self._began)
         if self.on_failure is not None:
             self.on_failure(failure)
         if plan.on_give_up is not None or ambient.on_give_up:
             await report.tell(plan, "on_give_up", failure, self.mode)
-        if may_pass and plan.fallback is not None and not self.replayed:
+        if may_pass and plan.fallback is not None and not (is_loud or self.replayed):
             self._value, self._error = await self.mode.resolve(plan.fallback(failure)), None
-        if attempt.value is not None and (self._error is not None or self.replayed or self._value is not attempt.value):
+        is_dropped = self._error is not None or self.replayed or self._value is not attempt.value
+        if attempt.value is not None and is_dropped and not keeps_value:
             await attempt.release_response(self.mode)
         return DONE
+
+    async def fail_mid_stream(self, error: Exception) -> None:
+        """A generator has failed after its first item. The call has ended by then, so all that is left is to tell."""
+        interrupts.do_not_swallow(error)
+        plan, clock, attempt = self.plan, self.scope.clock, AttemptState(self._began)
+        attempt.error = error
+        attempt.judge(plan.classifier, None, clock)
+        assert attempt.verdict is not None
+        elapsed = clock.monotonic() - self._began
+        record = report.describe(attempt, self.number, elapsed, self.scope, report.labels_of(plan, self.call))
+        reason: Reason = "mid_stream" if attempt.verdict.retry else "final"
+        earlier = [each for each in self._attempts if not each.ok]
+        summary = record.name, reason, (*earlier, record), attempt.verdict.hint, self.scope.key
+        failure = Failure(*summary, error, None, self.call)
+        if endings.failure_of(error) is None:  # or else an inner call has said more
+            endings.leave_on_unless_marked(error, endings.Ending(Failure(*summary)))
+            report.gave_up(plan.logger, failure, stop_for(reason), error, elapsed)
+        await report.tell(plan, "on_give_up", failure, self.mode)
 
     def abandon(self, error: BaseException | None) -> None:
         """End without waiting, as the call was cancelled or interrupted, or a callback failed."""

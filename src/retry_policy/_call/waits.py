@@ -17,10 +17,10 @@ def after(attempt: Attempt, verdict: Verdict, plan: Plan, clock: Clock, previous
     """The wait that this failure calls for, whether or not there is room for it."""
     schedule = plan.backoff
     if hint := verdict.hint:
-        if type(schedule) is not Backoff or schedule.jitter is None:
+        if type(schedule) is not Backoff:
             return hint
-        spread = hint * (1 + _HINT_SPREAD * ambient.random(clock).random())
-        return max(hint, min(spread, time_left, plan.max_retry_after))
+        spread = hint * (1 + _HINT_SPREAD * ambient.random(clock).random()) if schedule.jitter else hint
+        return max(hint, schedule.floor, min(spread, time_left, plan.max_retry_after))
     if not (verdict.retry or verdict.throttled):
         return 0.0
     if verdict.throttled and plan.limiter is None and "backoff" not in plan.options:

@@ -178,6 +178,14 @@ class Target:
     def host(self, args: Args) -> str | None:
         return None
 
+    def as_response(self, fake: Any, args: Args) -> Any:
+        """A test's `FakeResponse`, in the form that this target's caller expects."""
+        return fake
+
+    def as_timeout(self, message: str, args: Args) -> BaseException:
+        """The error that its caller would get for a lost reply."""
+        return TimeoutError(message)
+
 
 class Method(NamedTuple):
     """One that `policy_from` has decorated. Its policy is not known until there is an instance."""

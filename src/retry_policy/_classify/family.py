@@ -56,6 +56,9 @@ class Family:
 
     def status_of(self, error: Any) -> int | None:
         """The HTTP status that the error carries, or stands for."""
+        return self.carried_status(error)
+
+    def carried_status(self, error: Any) -> int | None:
         found = (probe.as_status(probe.get(error, *path)) for path in (*self.status_paths, *_STATUS_PATHS))
         return next(filter(None, found), None)
 

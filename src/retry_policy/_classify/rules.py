@@ -151,7 +151,7 @@ class Classifier:
         verdict = errors.read(error, chain, boundary, clock)
         answer: object = False
         if not self._is_barred(chain, verdict):
-            matched = (matched or rules.match(error, verdict)) and not self._is_shut(verdict)
+            matched = (matched or rules.match(error, verdict)) and not self._overrule(verdict)
             # A predicate is asked even then, as it may know more than the library does.
             answer = rules.ask(error, needed=not matched)
             verdict.retry = matched or bool(answer)
@@ -173,9 +173,11 @@ class Classifier:
         error, never_on = chain[0] if chain else None, self.never_on
         return never_on is not None and bool(never_on.match(error, verdict) or never_on.ask(error))
 
-    def _is_shut(self, verdict: Verdict) -> bool:
-        """A 400 or 401 opens only to its exact number, or to a predicate."""
-        return verdict.status in (400, 401) and verdict.status not in self.retry_on.exact and not verdict.quota_spent
+    def _overrule(self, verdict: Verdict) -> bool:
+        """For a failure that a rule has matched. Only its exact number, or a predicate, retries a 400 or 401."""
+        if verdict.status in (400, 401) and verdict.status not in self.retry_on.exact and not verdict.quota_spent:
+            verdict.overruled = True
+        return verdict.overruled
 
     def _group(
         self, group: BaseException, leaves: list[BaseException], boundary: BaseException | None, clock: Clock
@@ -191,6 +193,7 @@ class Classifier:
         whole.throttled = any(part.throttled for part in parts)
         whole.quota_spent = any(part.quota_spent for part in parts)
         whole.conflict = any(part.conflict for part in parts)
+        whole.overruled = any(part.overruled for part in parts)
         whole.callers_fault = all(part.callers_fault for part in parts)
         return whole
 
@@ -205,7 +208,7 @@ class Classifier:
             verdict.response = value
             statuses.read(value, status, family, clock, verdict)
         barred = self._is_barred([], verdict)
-        matched = not barred and not self._is_shut(verdict) and self.retry_on.match(None, verdict)
+        matched = not barred and self.retry_on.match(None, verdict) and not self._overrule(verdict)
         # The predicate is spared what is retried anyway, such as a gateway's page where it expects JSON.
         answer = not matched and self.retry_if_result is not None and self.retry_if_result(value)
         if matched and verdict.quota_spent:

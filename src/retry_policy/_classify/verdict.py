@@ -31,12 +31,13 @@ class Verdict:
     """What is known about one failed attempt."""
 
     __slots__ = (
-        "callers_fault", "cancelled", "conflict", "effect", "hint", "host", "in_a_service", "polling", "quota_spent",
-        "refusal", "response", "retry", "status", "throttled", "transient", "writes",
+        "callers_fault", "cancelled", "conflict", "effect", "hint", "host", "in_a_service", "overruled", "polling",
+        "quota_spent", "refusal", "response", "retry", "status", "throttled", "transient", "writes",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.retry = False  # the policy's rules match it
+        self.overruled = False  # they would, if it were not a 400 or 401
         self.transient = False
         self.throttled = False
         self.quota_spent = False  # no credit, or nothing left of the day's allowance

@@ -37,7 +37,7 @@ class Binding:
         self.mode: Mode = AWAITING if target.kind in ASYNC_KINDS else BLOCKING
         self.setup: Setup | None = None  # made when it is first needed
         self.unpack: Unpack = lambda values: (target, (), {})  # a wrapper replaces this
-        configure.follow(self)
+        self._namesakes = configure.follow(self)
 
     def check(self, plan: Plan) -> None:
         plan.check(self.target.kind)
@@ -70,6 +70,7 @@ class Binding:
             or plan.idempotent is False
             or plan.durable
             or plan.attempt_timeout
+            or ambient.injections
             or plan.classifier.sees_every_result
             or (plan.async_options and self.mode is BLOCKING)  # to be refused
             or (plan.guards and target.defers)  # the attempt starts only when its coroutine is awaited
@@ -165,11 +166,13 @@ class Setup:
         """Tell the hooks of a call that `finish` has found to be a success, and end it."""
         try:
             began, scope = link[2][0] if self.gate else link[2], self.open_scope(link)
-            labels = report.NO_LABELS if self.plan.labels is None else report.labels_of(self.plan, call_of(scope))
+            call = call_of(scope)
             attempt = AttemptState(began)
             attempt.value = value
-            record = report.describe(attempt, 1, self.clock.monotonic() - began, scope, labels)
-            await report.tell(self.plan, "on_attempt", record, self._mode)
+            record = report.describe(
+                attempt, 1, self.clock.monotonic() - began, scope, report.labels_of(self.plan, call)
+            )
+            await report.tell_of_attempt(self.plan, record, attempt, call, self._mode)
         finally:
             _scope.close(link)
 

@@ -47,7 +47,7 @@ def _one(binding: Binding, item: Any) -> Outcome[Any, Any]:
         return row.raised(error)
 
 
-def each(binding: Binding, items: Iterable[Any], concurrency: int) -> Generator[Outcome[Any, Any], None, None]:
+def each(binding: Binding, items: Iterable[Any], concurrency: int) -> Generator[Any, None, None]:
     if concurrency == 1:
         for item in items:
             yield _one(binding, item)
@@ -141,7 +141,7 @@ async def _one_async(binding: Binding, item: Any) -> Outcome[Any, Any]:
 
 async def each_async(
     binding: Binding, items: Iterable[Any] | AsyncIterable[Any], concurrency: int
-) -> AsyncGenerator[Outcome[Any, Any], None]:
+) -> AsyncGenerator[Any, None]:
     is_async = isinstance(items, AsyncIterable)
     source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
     workers, broken = _Workers(binding, concurrency), None

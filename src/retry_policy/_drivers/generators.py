@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
 from .._call.run import Run
+from .._runtime.waiting import complete
 from .._scope import Link, active
 
 # From the wrapper's arguments to the run, and to the first attempt's generator if that exists already.
@@ -32,6 +33,8 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
                     item, source = next(attempt), attempt
                 except StopIteration as stop:
                     returned.append(stop.value)
+            if run.attempt.error is not None:  # a test may have thrown the reply away
+                source, returned = None, []
         answer = run.outcome(keep_scope=source is not None)
         if source is None:
             return returned[0] if returned else (yield from answer or ())
@@ -46,13 +49,14 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
                     raise
                 except BaseException as error:
                     step, given = source.throw, error
-                if given is None and link is None:
-                    del item
-                    return (yield from source)
                 try:
-                    item = _within(link, step, given)
+                    item = step(given) if link is None else _within(link, step, given)
                 except StopIteration as stop:
                     return stop.value
+                except Exception as error:
+                    if error is not given:  # what the consumer threw in is not the generator's failure
+                        complete(run.fail_mid_stream(error))
+                    raise
                 finally:
                     given = None
         finally:
@@ -81,6 +85,8 @@ def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
                     item, source = await anext(attempt), attempt
                 except StopAsyncIteration:
                     pass
+            if run.attempt.error is not None:
+                source = None
         answer = run.outcome(keep_scope=source is not None)
         if source is None:
             if hasattr(answer, "__aiter__"):
@@ -95,18 +101,22 @@ def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
         try:
             while True:
                 try:
-                    step = source.asend((yield item))
+                    step, thrown = source.asend((yield item)), None
                 except GeneratorExit:
                     await _awaited_within(link, source.aclose())
                     raise
                 except BaseException as error:
-                    step = source.athrow(error)
+                    step, thrown = source.athrow(error), error
                 try:
                     item = await (step if link is None else _awaited_within(link, step))
                 except StopAsyncIteration:
                     return
+                except Exception as error:
+                    if error is not thrown:
+                        await run.fail_mid_stream(error)
+                    raise
                 finally:
-                    step = None
+                    step = thrown = None
         finally:
             run.scope.close()
 

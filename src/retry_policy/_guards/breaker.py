@@ -103,7 +103,7 @@ class CircuitBreaker:
         if old != new:
             level = logging.WARNING if new == circuit.OPEN else logging.INFO
             logger.log(level, "%r went from %s to %s", self, _STATES[old], _STATES[new])
-            for listener in ambient.on_breaker_change:
+            for listener in ambient.each("on_breaker_change"):
                 try:
                     listener(BreakerChange(self.name, _STATES[old], _STATES[new]))
                 except Exception as error:

@@ -20,9 +20,11 @@ class User(Protocol):
     def bind(self, plan: Plan) -> None: ...
 
 
+Users = weakref.WeakSet[User]
+
 _lock = threading.RLock()
 _layers: dict[str, list[dict[str, Any]]] = {}
-_users: dict[str, weakref.WeakSet[User]] = {}
+_users: weakref.WeakValueDictionary[str, Users] = weakref.WeakValueDictionary()
 
 
 def _effective(user: User, layers: list[dict[str, Any]]) -> Plan:
@@ -34,13 +36,17 @@ def _effective(user: User, layers: list[dict[str, Any]]) -> Plan:
     return plan
 
 
-def follow(user: User) -> None:
+def follow(user: User) -> Users | None:
+    """The user must keep the result. A name is forgotten once nobody keeps its set of users."""
     name = user.declared.name
     if name is None:
-        return user.bind(_effective(user, []))
+        user.bind(_effective(user, []))
+        return None
     with _lock:
         user.bind(_effective(user, _layers.get(name, [])))
-        return _users.setdefault(name, weakref.WeakSet()).add(user)
+        users = _users.setdefault(name, weakref.WeakSet())
+        users.add(user)
+        return users
 
 
 def configure(name: str, /, **options: Unpack[Options]) -> Handle:
@@ -62,7 +68,8 @@ def configure(name: str, /, **options: Unpack[Options]) -> Handle:
 
     def undo() -> None:
         with _lock:
-            _layers[name] = layers = [other for other in _layers[name] if other is not layer]
+            if layers := [other for other in _layers.pop(name, []) if other is not layer]:
+                _layers[name] = layers
             for user in list(_users.get(name, ())):
                 try:
                     user.bind(_effective(user, layers))

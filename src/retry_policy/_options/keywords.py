@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
+from logging import Logger
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from .._classify.rules import RuleSet
@@ -23,17 +24,20 @@ class Options(TypedDict, total=False):
     max_tries: int | None
     max_time: float | timedelta | None
     backoff: Callable[[Attempt], float | timedelta]
-    max_retry_after: float | timedelta
+    max_retry_after: float | timedelta | None
+    reset_after: float | timedelta | None
     retry_on: RuleSet
     never_on: RuleSet | None
     retry_if_result: Callable[[Any], object] | None
     idempotency_key: Callable[[Call], str] | None
     idempotent: bool | None
     rewind: bool
+    before_retry: Callable[[Attempt], object] | None
     on_attempt: Callable[[Attempt], object] | None
     on_give_up: Callable[[Failure], object] | None
     labels: Callable[[Call], Mapping[str, Any]] | None
     fallback: Callable[[Failure], Any] | None
+    logger: Logger | None
     clock: Clock | None
     attempt_timeout: float | timedelta | None
     retry_exhausted: bool

@@ -4,6 +4,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from logging import Logger
 from typing import TYPE_CHECKING, Any
 
 from .. import _validate
@@ -13,6 +14,7 @@ from .._classify.rules import TRANSIENT, Classifier, Rules, is_collection
 from .._events import Attempt, Call, Failure
 from .._guards.base import Guard
 from .._runtime.clock import REAL, Clock
+from .._runtime.logs import logger
 
 if TYPE_CHECKING:
     from .._durable.ledger import Ledger
@@ -64,6 +66,12 @@ def _clock(option: str, value: object) -> Clock | None:
     return None if value is REAL else value
 
 
+def _logger(option: str, value: object) -> Logger:
+    if not isinstance(value, Logger):
+        raise _validate.wrong_type(option, "a logging.Logger, or None", value)
+    return value
+
+
 def _made(option: str, value: Any, factories: tuple[object, ...], wanted: str) -> Any:
     if any(value is factory for factory in factories):
         raise TypeError(f"{option} needs the result of calling it: write {option}={value.__name__}(...)")
@@ -89,7 +97,8 @@ class Plan:
     max_tries: float = _option(5, _validate.count, off=math.inf)
     max_time: float = _option(None, _positive_seconds, off=math.inf)
     backoff: Callable[[Attempt], object] = _option(exponential(1, cap=32), _schedule, required=True)
-    max_retry_after: float = _option(120, _validate.seconds, required=True)
+    max_retry_after: float = _option(120, _validate.seconds, off=math.inf)
+    reset_after: float = _option(None, _positive_seconds, off=math.inf)
     retry_on: Rules = _option(TRANSIENT, Rules, required=True)
     never_on: Rules | None = _option(None, Rules)
     retry_if_result: Callable[[Any], object] | None = _option(None, _validate.plain_function)
@@ -104,10 +113,12 @@ class Plan:
     pending: "PendingQueue | None" = _option(None, _instance("_durable.queue", "PendingQueue"))
     ledger: "Ledger | None" = _option(None, _instance("_durable.ledger", "Ledger"))
 
+    before_retry: Callable[[Attempt], object] | None = _option(None, _validate.function)
     on_attempt: Callable[[Attempt], object] | None = _option(None, _validate.function)
     on_give_up: Callable[[Failure], object] | None = _option(None, _validate.function)
     labels: Callable[[Call], Any] | None = _option(None, _validate.plain_function)
     fallback: Callable[[Failure], Any] | None = _option(None, _validate.function)
+    logger: Logger | None = _option(logger, _logger)
 
     # The guards, in the order in which an attempt passes them.
     breaker: Guard | None = _option(None, _guard("_guards.breaker", "CircuitBreaker"))
@@ -150,9 +161,7 @@ class Plan:
     def _refusal(self, kind: Kind) -> str:
         acall = "; if it returns a coroutine, use policy.acall" if kind is Kind.FUNCTION else ""
         if kind not in ASYNC_KINDS and self.attempt_timeout:
-            return (
-                f"attempt_timeout can't interrupt {kind.value}: give the client a timeout, such as time_left(){acall}"
-            )
+            return f"attempt_timeout can't interrupt {kind.value}: pass time_left(at_most=5) to the client{acall}"
         if kind not in ASYNC_KINDS and self.async_options:
             return f"{self.async_options[0]} is async, so it can't serve {kind.value}{acall}"
         if kind not in (Kind.FUNCTION, Kind.COROUTINE):
@@ -163,7 +172,7 @@ class Plan:
 
 
 _NEED_A_RESULT = ("retry_if_result", "pending", "ledger", "verify")
-_MAY_BE_ASYNC = ("on_attempt", "on_give_up", "fallback", "verify")
+_MAY_BE_ASYNC = ("before_retry", "on_attempt", "on_give_up", "fallback", "verify")
 
 _OPTIONS = {name: option for name, option in vars(Plan).items() if isinstance(option, _Option)}
 DEFAULTS = {name: option.default for name, option in _OPTIONS.items()}

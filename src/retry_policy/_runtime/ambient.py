@@ -1,4 +1,4 @@
-"""Process-wide settings that every policy consults: the fake clock, the off switch and listeners."""
+"""Process-wide settings that every policy consults: listeners, and what tests put in place."""
 
 import os
 import threading
@@ -19,35 +19,42 @@ class Follower(Protocol):
 
 
 class Ambient:
-    """Layers of settings that are added and removed in any order, and what they add up to."""
+    """Settings that are added and removed in any order. Each is kept by its owner, oldest first."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         # Each is told of the next change, once. It copies the settings and joins while it holds the lock.
         self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._layers: dict[object, dict[str, Any]] = {}
+        self.clock: Clock = REAL  # the latest of `clocks`
+        self.clocks: dict[object, Clock] = {}
+        self.no_retries: dict[object, bool] = {}
+        self.injections: dict[object, Any] = {}
+        self.on_attempt: dict[object, Callable[[Attempt], object]] = {}
+        self.on_give_up: dict[object, Callable[[Failure], object]] = {}
+        self.on_breaker_change: dict[object, Callable[[BreakerChange], object]] = {}
         self._random = Random()
-        self._total()
 
-    def add(self, owner: object, **layer: Any) -> None:
+    def add(self, **settings: Any) -> "Handle":
+        owner = object()
+
+        def undo() -> None:
+            with self.lock:
+                for name in settings:
+                    getattr(self, name).pop(owner, None)
+                self._changed()
+
         with self.lock:
-            self._layers[owner] = layer
-            self._total()
+            for name, value in settings.items():
+                getattr(self, name)[owner] = value
+            self._changed()
+        return Handle(undo)
 
-    def remove(self, owner: object) -> None:
-        with self.lock:
-            self._layers.pop(owner, None)
-            self._total()
+    def each(self, name: str) -> list[Any]:
+        """The values of one setting, as a copy that other threads can't change."""
+        return list(getattr(self, name).copy().values())
 
-    def _total(self) -> None:
-        def each(name: str) -> tuple[Any, ...]:
-            return tuple(layer[name] for layer in self._layers.values() if layer.get(name) is not None)
-
-        self.clock: Clock = (REAL, *each("clock"))[-1]
-        self.no_retries = bool(each("no_retries"))
-        self.on_attempt = each("on_attempt")
-        self.on_give_up = each("on_give_up")
-        self.on_breaker_change = each("on_breaker_change")
+    def _changed(self) -> None:
+        self.clock = next(reversed(self.clocks.values()), REAL)
         while self.followers:
             self.followers.pop().forget_settings()
 
@@ -68,7 +75,7 @@ ambient = Ambient()
 def _start_afresh() -> None:
     ambient.lock = threading.RLock()  # its holder may be a thread that the child does not have
     ambient._random.seed()
-    ambient._total()  # followers hold on to the state of guards, which the child replaces
+    ambient._changed()  # followers hold on to the state of guards, which the child replaces
 
 
 class Handle:
@@ -96,6 +103,4 @@ def add_listener(
 ) -> Handle:
     """Hear every policy and breaker in the process. Listeners are plain functions; one that raises is logged."""
     hooks = {"on_attempt": on_attempt, "on_give_up": on_give_up, "on_breaker_change": on_breaker_change}
-    owner = object()
-    ambient.add(owner, **{name: _validate.plain_function(name, fn) for name, fn in hooks.items() if fn is not None})
-    return Handle(lambda: ambient.remove(owner))
+    return ambient.add(**{name: _validate.plain_function(name, fn) for name, fn in hooks.items() if fn is not None})

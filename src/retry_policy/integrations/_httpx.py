@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Self
 
 from .._callables.bookmarks import Bookmark
+from .._callables.parameters import Args
 from .._callables.target import Kind
 from .._policy import RetryPolicy
 from .._validate import wrong_type
@@ -97,6 +98,12 @@ class _Requests(Requests):
         if hasattr(stream, "_is_stream_consumed"):
             return _BodyBookmark(stream, super().mark(stream._stream, late))
         return super().mark(stream, late)
+
+    def as_response(self, fake: Any, args: Args) -> Any:
+        return sys.modules[self.name].Response(fake.status, headers=fake.headers, content=fake.content, request=args[0])
+
+    def as_timeout(self, message: str, args: Args) -> BaseException:
+        return sys.modules[self.name].ReadTimeout(message, request=args[0])  # type: ignore[no-any-return]
 
     def keep_body(self, response: Any, ahead: ReadAhead, rest: Any) -> None:
         """Let the policy read the body, and leave the response unread for the client."""

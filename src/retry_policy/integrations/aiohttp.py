@@ -12,11 +12,14 @@ from aiohttp import (
     ClientOSError,
     ClientRequest,
     ClientResponse,
+    ClientResponseError,
     MultipartWriter,
     ServerDisconnectedError,
+    SocketTimeoutError,
 )
 
 from .._callables.bookmarks import Bookmark
+from .._callables.parameters import Args
 from .._callables.target import Kind
 from .._policy import RetryPolicy
 from ._http import IDEMPOTENT_METHODS, KEY_HEADER, ReadAhead, Requests, cover, worth_reading
@@ -64,6 +67,13 @@ class _Requests(Requests):
 
     def mark(self, stream: Any, late: bool) -> Bookmark:
         return Bookmark(lambda: not stream.consumed)  # aiohttp rewinds its own payloads, and knows when it can't
+
+    def as_response(self, fake: Any, args: Args) -> Any:
+        """Only aiohttp itself can make a response, so this is what `raise_for_status=True` would give."""
+        raise ClientResponseError(args[0].request_info, (), status=fake.status, message=fake.text, headers=fake.headers)
+
+    def as_timeout(self, message: str, args: Args) -> BaseException:
+        return SocketTimeoutError(message)
 
 
 async def _send(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:

@@ -5,8 +5,11 @@ from typing import Any, get_args
 
 from opentelemetry import metrics, trace
 
+from .._classify import clients, probe
 from .._events import Attempt, BreakerChange, BreakerState, Failure
+from .._runtime import chains
 from .._runtime.ambient import Handle, add_listener
+from .._runtime.names import full_name
 from .._validate import wrong_type
 
 __all__ = ["instrument"]
@@ -51,11 +54,11 @@ class _Telemetry:
         self.names, self.errors = _Bounded(), _Bounded()
 
     def on_attempt(self, attempt: Attempt) -> None:
-        labels: dict[str, str | int | float] = {"retry_policy.name": self.names(attempt.name)}
-        if attempt.status:
-            labels["http.response.status_code"] = attempt.status
-        if not attempt.ok:
-            labels["error.type"] = self.errors(str(attempt.status or attempt.error_type or _OTHER))
+        labels: dict[str, str | int | float] = {"retry_policy.name": self.names(attempt.name), **_status(attempt)}
+        if attempt.error is not None:
+            labels["error.type"] = self.errors(full_name(type(attempt.error)).removeprefix("builtins."))
+        elif not attempt.ok:
+            labels["error.type"] = self.errors(str(attempt.status or _OTHER))
         self.attempts.add(1, labels)
         self.duration.record(attempt.duration, labels)
         if attempt.wait is None:
@@ -78,6 +81,19 @@ class _Telemetry:
             self.state.set(int(state == change.new), name | {"retry_policy.breaker.state": state})
         self.changes.add(1, labels := name | {"retry_policy.breaker.state": change.new})
         _event("retry_policy.breaker.change", labels)
+
+
+def _status(attempt: Attempt) -> dict[str, str | int]:
+    """The status that the server really sent. An error's `Attempt.status` may be one that it only stands for."""
+    if attempt.error is None:
+        return {"http.response.status_code": attempt.status} if attempt.status else {}
+    for error in chains.chain(attempt.error, None):
+        for call in (error, probe.get(error, "response")):
+            if callable(probe.get(call, "trailing_metadata")):
+                return {"rpc.status_code": call.code().name}  # type: ignore[union-attr]
+        if attempt.status and (status := clients.family_of(error).carried_status(error)):
+            return {"http.response.status_code": status}
+    return {}
 
 
 def _event(name: str, attributes: Any) -> None:

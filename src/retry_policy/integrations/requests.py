@@ -1,11 +1,14 @@
 """A policy for every request of a requests session."""
 
+import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from requests import PreparedRequest, Response
+from requests import PreparedRequest, ReadTimeout, Response
 from requests.adapters import HTTPAdapter
+from urllib3 import HTTPResponse
 
+from .._callables.parameters import Args
 from .._callables.target import Kind
 from .._policy import RetryPolicy
 from ._http import KEY_HEADER, MAX_PEEK, ReadAhead, Requests, cover, worth_reading
@@ -59,6 +62,14 @@ class _Requests(Requests):
 
     def body_streams(self, request: Any) -> Iterable[Any]:
         return () if isinstance(request.body, (*_IN_MEMORY, list, tuple)) else (request.body,)
+
+    def as_response(self, fake: Any, args: Args) -> Response:
+        raw = HTTPResponse(io.BytesIO(fake.content), fake.headers, fake.status, preload_content=False)
+        response: Response = self.peek(HTTPAdapter().build_response(args[0], raw))
+        return response
+
+    def as_timeout(self, message: str, args: Args) -> BaseException:
+        return ReadTimeout(message, request=args[0])
 
 
 class RetryAdapter(HTTPAdapter):

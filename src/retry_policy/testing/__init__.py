@@ -2,5 +2,6 @@
 
 from ._clock import FakeClock
 from ._doubles import FakeResponse, no_retries
+from ._inject import LOST_REPLY, inject
 
-__all__ = ["FakeClock", "FakeResponse", "no_retries"]
+__all__ = ["LOST_REPLY", "FakeClock", "FakeResponse", "inject", "no_retries"]

@@ -16,7 +16,7 @@ from typing import Self
 
 from .. import _validate
 from .._runtime import loops
-from .._runtime.ambient import ambient
+from .._runtime.ambient import Handle, ambient
 from .._runtime.clock import VirtualClock
 from .._runtime.waiting import TaskSignal, ThreadSignal, in_other_threads
 
@@ -63,7 +63,7 @@ class FakeClock(VirtualClock):
         self._busy_until: dict[int, float] = {}  # by thread, in real time
         self._settled = threading.local()
         self._settled.known = True
-        self._entered: list[object] = []
+        self._entered: list[Handle] = []
 
     def monotonic(self) -> float:
         """Seconds since the clock was made."""
@@ -217,12 +217,11 @@ class FakeClock(VirtualClock):
         return end
 
     def __enter__(self) -> Self:
-        self._entered.append(owner := object())
-        ambient.add(owner, clock=self)
+        self._entered.append(ambient.add(clocks=self))
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        ambient.remove(self._entered.pop())
+        self._entered.pop().remove()
 
     def __repr__(self) -> str:
         return f"FakeClock(at {self._now:g} s)"
