@@ -174,7 +174,8 @@ def read_key(link: Link | None) -> str:
     if (holder := key_holder(scopes)) is None:
         raise LookupError(
             "current_key() was called outside a keyed call: give the policy a provider, "
-            "such as idempotency_key=random_key or idempotency_key=key_from_args('order_id')"
+            "such as idempotency_key=random_key or idempotency_key=key_from_args('order_id'); "
+            "in a hook, read attempt.key"
         )
     for scope in scopes[: scopes.index(holder) + 1]:
         scope.key_used = True

@@ -11,12 +11,15 @@ import requests
 from retry_policy import (
     CallParked,
     ConcurrencyLimit,
+    Ledger,
+    LedgerError,
     PendingQueue,
     RetryPolicyError,
     add_listener,
     exponential,
     failure_of,
     fixed,
+    key_from_args,
     raise_failure,
     random_key,
     retry_policy,
@@ -178,3 +181,33 @@ def test_raise_failure_inside_a_fallback_of_ones_own_keeps_the_value_out_of_its_
     policy = retry_policy(retry_if_result=bool, fallback=lambda failure: raise_failure(failure))
     error = caught(policy.call, Script("hunter2"))
     assert (error.result, "hunter2" in repr(error)) == ("hunter2", False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"before_retry": Script(ConnectionRefusedError)}, {"backoff": Script(ConnectionRefusedError)}, {}],
+    ids=["hook", "backoff", "last attempt"],
+)
+def test_a_harmless_last_error_does_not_hide_an_inner_attempt_that_may_have_been_applied(options):
+    script = Script(TimeoutError, ConnectionRefusedError)
+
+    @retry_policy(ledger=Ledger(MemoryStore()), idempotency_key=key_from_args("order"), fallback=id)
+    def job(order):
+        retry_policy(max_tries=2, **options).call(script)
+
+    assert failure_of(caught(job, 1)).reason == "unsafe"
+    assert (type(caught(job, 1)), script.calls) == (LedgerError, 1 if options else 2)
+
+
+@pytest.mark.parametrize(("error", "state"), [(ConnectionRefusedError, "parked"), (KeyError, "dead")])
+def test_a_pending_call_outlasts_a_transient_error_in_its_hook(error, state):
+    @retry_policy(pending=(queue := PendingQueue(MemoryStore())), retry_on=401, before_retry=Script(error))
+    def send():
+        return FakeResponse(401)
+
+    assert type(caught(send)) is (CallParked if state == "parked" else error)
+    assert [(call.state, call.reason) for call in queue.list()] == [(state, "hook_failed")]
+
+
+def test_outer_policies_judge_the_error_of_raise_failure_by_its_response():
+    assert retry_policy().call(LOUD.call, Script(*[FakeResponse(503)] * 3, "ok")) == "ok"

@@ -172,6 +172,7 @@ def test_bad_faults(fault, message):
 def test_a_fake_response_has_a_body_and_raises_for_its_status():
     assert FakeResponse(200, json={"a": [1]}).raise_for_status().json() == {"a": [1]}
     assert (FakeResponse(200, json=None).text, FakeResponse(200, text="é").content) == ("null", "é".encode())
+    assert FakeResponse(200, json=1).headers["content-type"] == FakeResponse(200, json=1).headers.get("CONTENT-TYPE")
     script = Script(FakeResponse(429, text="try again in 20s"), FakeResponse(404))
     error = caught(POLICY.call, lambda: script().raise_for_status())
     assert (error.response.status_code, [attempt.wait for attempt in failure_of(error).attempts]) == (404, [20, None])

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from .._classify import probe
+from .._classify.verdict import NOT_APPLIED, Effect
 from .._events import Failure
 from .._runtime import loops
 from .._scope import CLEAR, Link, Scope, Standing
@@ -33,7 +34,7 @@ class Ending:
     then all that reaches them, so it carries the call's `standing` for them to hear.
     """
 
-    __slots__ = ("_around", "_place", "covers", "failure", "standing", "vouches")
+    __slots__ = ("_around", "_place", "covers", "effect", "failure", "standing", "vouches")
 
     def __init__(
         self,
@@ -42,13 +43,13 @@ class Ending:
         covers: Iterable[object] = (),
         around: Iterable[Scope] = (),
         vouches: bool = False,
+        effect: Effect = NOT_APPLIED,
     ) -> None:
         self.failure = failure  # without error, result or call, which would make a cycle and keep the arguments alive
         self.standing = standing
         self.covers: Collection[int] = [id(each) for each in covers]  # the errors whose writes the call has judged
-        self.vouches = (
-            vouches  # it had a key or `idempotent`, and so knew more about those writes than their errors show
-        )
+        self.vouches = vouches  # it had a key or `idempotent`, so it knew more of those writes than errors show
+        self.effect = effect  # the worst among its attempts
         self._around: list[Link] = [scope.link for scope in around]
         self._place = _here()
 

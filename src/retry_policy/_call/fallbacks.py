@@ -21,4 +21,6 @@ def error_for(failure: Failure) -> BaseException:
     last = f"status {status}" if status else "a result that was not accepted"
     error = RetryPolicyError(f"{failure.name} gave up ({failure.reason}) with {last}", failure.retry_after)
     error.result = failure.result
+    if status:
+        vars(error)["response"] = failure.result  # so that outer policies judge the error as they would the response
     return error

@@ -33,6 +33,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .. import _scope
+from .._backoff import Backoff
 from .._callables.parameters import Args, Kwargs
 from .._callables.target import Target
 from .._classify import errors, responses
@@ -388,7 +389,7 @@ class Run:
             return
         attempt.facts = facts = self._safety.weigh(verdict, attempt.carriers(failed_with))
         if (recorder := self._recorder) is not None:
-            recorder.tried(verdict.effect is not NOT_APPLIED or danger_in(facts) is not None)
+            recorder.tried(facts.effect is not NOT_APPLIED or danger_in(facts) is not None)
             if not facts.retryable and (reason := recorder.reason_to_park(verdict, failed_with)):
                 facts.retryable, facts.park_for = True, reason
         if len(failed_with) > 1:
@@ -510,7 +511,7 @@ class Run:
     def _add_wait(self, facts: Facts, verdict: Verdict, record: Attempt) -> Exception | None:
         """Returns the error of the user's backoff function, if it raises one."""
         try:
-            if "backoff" in self.plan.options:  # or else thousands of waiting calls would each hold a `Call`
+            if type(self.plan.backoff) is not Backoff:
                 record._show(self.attempt.error, self.attempt.value, self.call)
             facts.wait = waits.after(record, verdict, self.plan, self.scope.clock, self.wait, facts.time_left)
         except Exception as problem:
@@ -571,12 +572,10 @@ class Run:
         failure = Failure(*summary, self._error, attempt.value, self.call)
 
         may_pass = reason not in _HOPELESS
-        # A replay has no caller to take the hook's error, and must not lose the call over it.
-        if reason == "hook_failed" and self.replayed is not None:
-            may_pass = self._safety.allows_a_replay(attempt.facts)
+        may_park = may_pass or (reason == "hook_failed" and refusal is not None and self._outlasts(refusal))
         if reason == "unsafe":
             self._safety.ends_as_unsafe()
-        if self._recorder is not None and (parked := await self._recorder.fail(self.mode, failure, may_pass)):
+        if self._recorder is not None and (parked := await self._recorder.fail(self.mode, failure, may_park)):
             parked.__cause__, self._error = self._error, parked
         # Unlike other fallbacks it can't hide anything, so it also serves what may have been applied.
         is_loud = plan.fallback is fallbacks.raise_failure
@@ -642,6 +641,11 @@ class Run:
         self.phase, self.attempt = DONE, NO_ATTEMPT
         self._value = self._error = self._handling = None
         self.scope.close()
+
+    def _outlasts(self, hooks_error: BaseException) -> bool:
+        """Whether a pending call is kept for a replay. A hook may mean to end a call, but not by a transient error."""
+        is_transient = errors.read(hooks_error, [hooks_error], None, self.scope.clock).transient
+        return (is_transient or self.replayed is not None) and self._safety.allows_a_replay(self.attempt.facts)
 
     def _tell_of_streams(self, failed: bool) -> None:
         if self._uploads is not None and self.number:

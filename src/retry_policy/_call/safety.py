@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _scope
 from .._classify import writes
-from .._classify.verdict import FAILED, LOST, Verdict, Write
+from .._classify.verdict import FAILED, LOST, NOT_APPLIED, Verdict, Write
 from .._events import Failure
 from .._scope import APPLIED, CLEAR, IN_DOUBT, UNFINISHED, Scope, Standing
 from . import endings, write_keys
@@ -32,7 +32,15 @@ _EXHAUSTED = ("max_tries", "max_time", "max_retry_after", "budget", "exhausted")
 class Safety:
     """What one call has learnt about the danger of a repeat, and has told the calls around it."""
 
-    __slots__ = ("_counts_500s", "_first_warned", "_inner_key", "_may_be_applied", "_running", "scopes")
+    __slots__ = (
+        "_counts_500s",
+        "_first_warned",
+        "_inner_key",
+        "_may_be_applied",
+        "_running",
+        "_worst_effect",
+        "scopes",
+    )
 
     def __init__(self, scopes: tuple[Scope, ...]) -> None:
         self.scopes = scopes  # its own, and then those around it, outwards
@@ -40,6 +48,7 @@ class Safety:
         self._inner_key: InnerKey | None = None
         self._running = True
         self._may_be_applied = False
+        self._worst_effect = NOT_APPLIED  # of all its attempts
         # A 500 is retried under idempotent=None, so it counts as applied only for a call that is known to need care.
         self._counts_500s = False
 
@@ -83,6 +92,7 @@ class Safety:
         facts = Facts(verdict.retry, verdict.effect, scope.target.idempotent(scope.args, plan.idempotent))
         inner_endings = endings.of_inner_calls(carriers, scope)
         for ending in inner_endings:
+            facts.effect = max(facts.effect, ending.effect)  # its last error says nothing of its earlier attempts
             if not ending.was_inside(scope):
                 _scope.hear(self.scopes, ending.standing)
             if not plan.retry_exhausted and ending.failure and ending.failure.reason in _EXHAUSTED:
@@ -93,12 +103,13 @@ class Safety:
             facts.inner = scope.worst_heard()
         if plan.verify is not None:
             facts.verify = Answer.NOT_ASKED
-        if verdict.effect is LOST:
+        self._worst_effect = max(self._worst_effect, facts.effect)
+        if facts.effect is LOST:
             self._may_be_applied = True
         elif self._counts_500s:
             # If the key was used and then a read was turned away, the key went out with an earlier request.
             read_failed = verdict.host is not None and not verdict.writes
-            self._may_be_applied |= verdict.effect is FAILED or (read_failed and write_keys.used_a_key(self.scopes))
+            self._may_be_applied |= facts.effect is FAILED or (read_failed and write_keys.used_a_key(self.scopes))
         return facts
 
     def see_response(self, response: Any) -> None:
@@ -129,6 +140,7 @@ class Safety:
     def verified(self, applied: bool) -> None:
         """`verify` has answered for this call, and so for the inner calls that were in doubt."""
         scope, self._may_be_applied = self.scopes[0], applied
+        self._worst_effect = NOT_APPLIED
         if scope.heard is not None and (calls := scope.heard[IN_DOUBT]):
             _scope.hear(self.scopes, APPLIED if applied else CLEAR, calls)
             _scope.hear(self.scopes, IN_DOUBT, -calls)
@@ -177,7 +189,9 @@ class Safety:
         if carriers:
             scope = self.scopes[0]
             vouches = scope.plan.idempotent is not None or scope.key is not None
-            endings.leave_on(carriers[0], Ending(failure, standing, carriers, self.scopes[1:], vouches))
+            endings.leave_on(
+                carriers[0], Ending(failure, standing, carriers, self.scopes[1:], vouches, self._worst_effect)
+            )
 
     def _warn(self, first: int) -> None:
         """This call is under way, and from `scopes[first]` outwards the calls around it must not repeat it."""

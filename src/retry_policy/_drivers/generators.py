@@ -1,5 +1,6 @@
 """The drivers for generators. An attempt lasts until the first item, so that no item can repeat."""
 
+import functools
 import math
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
@@ -39,27 +40,29 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
         if source is None:
             return returned[0] if returned else (yield from answer or ())
 
-        link = _after_first_item(run)
+        link, thrown = _after_first_item(run), None
+        send = source.send if link is None else functools.partial(_within, link, source.send)
         try:
             while True:
                 try:
-                    step, given = source.send, (yield item)
+                    given = yield item
                 except GeneratorExit:
                     _within(link, lambda _: source.close(), None)
                     raise
                 except BaseException as error:
-                    step, given = source.throw, error
-                try:
-                    item = step(given) if link is None else _within(link, step, given)
-                except StopIteration as stop:
-                    return stop.value
-                except Exception as error:
-                    if error is not given:  # what the consumer threw in is not the generator's failure
-                        complete(run.fail_mid_stream(error))
-                    raise
-                finally:
-                    given = None
+                    thrown = error
+                else:
+                    item = send(given)
+                    continue
+                item, thrown = _within(link, source.throw, thrown), None
+        except StopIteration as stop:
+            return stop.value
+        except Exception as error:
+            if error is not thrown:  # what the consumer threw in is not the generator's failure
+                complete(run.fail_mid_stream(error))
+            raise
         finally:
+            thrown = None
             run.scope.close()
 
     return wrapper

@@ -17,6 +17,22 @@ def no_retries() -> Iterator[None]:
         yield
 
 
+class _Headers(dict[str, str]):
+    """Finds a name in any letter case, as real clients do."""
+
+    def _spelling(self, name: object) -> str:
+        return next((known for known in self if known.lower() == str(name).lower()), str(name))
+
+    def __getitem__(self, name: str) -> str:
+        return super().__getitem__(self._spelling(name))
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self._spelling(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self._spelling(name), default)
+
+
 class FakeResponse:
     """A response to return from a function under test. Its body is `json` or `text`.
 
@@ -31,7 +47,7 @@ class FakeResponse:
         self, status: int, headers: Mapping[str, str] | None = None, *, json: Any = _NO_JSON, text: str = ""
     ) -> None:
         self.status = self.status_code = _validate.count("status", status, 100, 599)
-        self.headers = dict(headers or {})
+        self.headers: dict[str, str] = _Headers(headers or {})
         if not isinstance(text, str):
             raise _validate.wrong_type("text", "a string", text)
         if json is not _NO_JSON:
@@ -40,6 +56,8 @@ class FakeResponse:
             from json import dumps
 
             text = dumps(json)
+            if "Content-Type" not in self.headers:
+                self.headers["Content-Type"] = "application/json"
         self.text, self.content = text, text.encode()
         self.closed = False
 
