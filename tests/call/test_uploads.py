@@ -397,3 +397,26 @@ def test_an_aiohttp_body_whose_file_it_has_closed(holder, server, tmp_path):
     assert (error.status, failure_of(error).reason) == (429, "spent_argument")
     asyncio.run(main(url := server.url("429,200"), b"contents"))
     assert [b"contents" in request.body for request in server.seen(url)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "lambda: sent.append(file.read()) or fail()",
+        "(lambda own: lambda: sent.append(own.read()) or fail())(file)",
+        "lambda own=file: sent.append(own.read()) or fail()",
+        "lambda *, own=file: sent.append(own.read()) or fail()",
+    ],
+    ids=["global", "closure", "default", "keyword default"],
+)
+@pytest.mark.parametrize("use", [POLICY.call, lambda fn: POLICY(fn)()], ids=["call", "decorator"])
+def test_a_file_that_the_function_refers_to_is_not_sent_empty(source, use):
+    upload = eval(source, {"file": io.BytesIO(b"data"), "sent": (sent := []), "fail": Script(TimeoutError)})
+    assert (failure_of(caught(use, upload)).reason, sent) == ("spent_argument", [b"data"])
+
+
+def test_a_function_that_seeks_its_own_file_or_has_not_read_it_is_retried():
+    file, sent, script = io.BytesIO(b"data"), [], Script(TimeoutError, None, TimeoutError, None)
+    POLICY.call(lambda: (script(), sent.append(file.read())))
+    POLICY.call(lambda: (file.seek(0), sent.append(file.read()), script()))
+    assert sent == [b"data"] * 3

@@ -82,6 +82,16 @@ def test_a_lost_reply_to_run_instances(token, expected, server):
     assert outcome(client.describe_instances) == "retried"
 
 
+def test_a_lost_reply_to_an_aws_operation_that_delivers_something(server):
+    sqs, functions = aws(url := server.url("drop"), "sqs"), aws(url, "lambda")
+    message = {"QueueUrl": url, "MessageBody": "hello"}
+    assert outcome(lambda: sqs.send_message(**message)) == "unsafe"
+    assert outcome(lambda: functions.invoke(FunctionName="charge")) == "unsafe"
+    assert outcome(lambda: sqs.send_message(**message, MessageDeduplicationId="order-1")) == "retried"
+    assert outcome(lambda: sqs.receive_message(QueueUrl=url)) == "retried"
+    assert outcome(lambda: aws(url, "bedrock-runtime").invoke_model(modelId="m", body=b"{}")) == "retried"
+
+
 def stream(server, error, event=""):
     body = f"{event}data: {json.dumps({'type': 'error', 'error': error})}\n\n".encode()
     return server.url(server.reply(200, body, {"Content-Type": "text/event-stream"}))

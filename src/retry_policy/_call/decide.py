@@ -104,7 +104,7 @@ _WHY: dict[Reason, str] = {
     "final": "this failure is not one to retry",
     "unverified": "verify could not tell whether the work was applied",
     "spent_argument": (
-        "an argument is a stream or iterator that can't be rewound, or a file that has been written to; "
+        "the call uses a stream or iterator that can't be rewound, or a file that has been written to; "
         "pass bytes, a list or a seekable file as an argument of its own, open it inside the function, or set "
         "rewind=False if the function looks after it (a download must then seek and truncate, or resume, by itself)"
     ),

@@ -79,12 +79,7 @@ def leave_on(carrier: object, ending: Ending) -> None:
         attributes[_ATTRIBUTE] = ending
 
 
-def leave_on_unless_marked(carrier: object, ending: Ending) -> None:
-    if _left_on(carrier) is None:
-        leave_on(carrier, ending)
-
-
-def _left_on(carrier: object) -> Ending | None:
+def left_on(carrier: object) -> Ending | None:
     try:
         return carrier.__dict__.get(_ATTRIBUTE)
     except Exception:
@@ -94,14 +89,14 @@ def _left_on(carrier: object) -> Ending | None:
 def of_inner_calls(carriers: Iterable[object], scope: Scope) -> list[Ending]:
     found = []
     for carrier in carriers:
-        if (ending := _left_on(carrier)) is not None and (ending.was_inside(scope) or ending.came_from_elsewhere()):
+        if (ending := left_on(carrier)) is not None and (ending.was_inside(scope) or ending.came_from_elsewhere()):
             found.append(ending)
     return found
 
 
 def failure_of(error: BaseException) -> Failure | None:
     """The `Failure` of the call that raised this error, or `None` if no policy gave up on it."""
-    ending = _left_on(error)
+    ending = left_on(error)
     if ending is None or ending.failure is None:
         return None
     return dataclasses.replace(ending.failure, error=error)

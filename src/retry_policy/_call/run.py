@@ -39,7 +39,7 @@ from .._callables.target import Target
 from .._classify import errors, responses
 from .._classify.verdict import LOST, NOT_APPLIED, Verdict
 from .._errors import RetryPolicyError, SpentStream, StoreError, UnmatchedWrite
-from .._events import Applied, Attempt, Call, Failure, Reason
+from .._events import Applied, Attempt, Call, Failure
 from .._guards.base import Report
 from .._guards.permits import Admission, Gate, Permits
 from .._options.plan import Plan
@@ -96,8 +96,8 @@ class Run:
     """A call's state, from its first attempt to its last. Only its own methods change it."""
 
     __slots__ = (
-        "_attempts", "_began", "_call", "_error", "_fault", "_gate", "_handling", "_permits", "_safety",
-        "_uploads", "_value", "attempt", "mode", "number", "on_failure", "phase", "plan", "replayed", "scope", "wait",
+        "_call", "_error", "_fault", "_gate", "_handling", "_permits", "_safety", "_uploads", "_value", "attempt",
+        "attempts", "began", "mode", "number", "on_failure", "phase", "plan", "replayed", "scope", "wait",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, mode: Mode, began: float, gate: Gate | None) -> None:
@@ -113,9 +113,9 @@ class Run:
 
         outer = scope.link[0]
         self._safety = Safety((scope,) if outer is None else (scope, *_scope.enclosing(outer)))
-        self._began = began
+        self.began = began
         self._gate = gate
-        self._attempts: tuple[Attempt, ...] = ()
+        self.attempts: tuple[Attempt, ...] = ()
         self._call: Call | None = None
         self._handling: BaseException | None = None  # what the caller was handling already is none of our business
         self._value: Any = None  # what the call comes to
@@ -138,7 +138,7 @@ class Run:
 
     def take_over(self, value: Any, admission: Admission | None) -> None:
         """The first attempt was made without a `Run`, and has just ended."""
-        self.attempt, self.phase, self.number = AttemptState(self._began), TRIED, 1
+        self.attempt, self.phase, self.number = AttemptState(self.began), TRIED, 1
         self.attempt.value = value
         self._safety.begin(key_repeats=True, inner_key=None)
         if admission is not None:
@@ -331,7 +331,7 @@ class Run:
             return ADMITTING
         _scope.hear([scope], recorder.inner)
         # An earlier call, or a process that died, may have done the work. That is like a lost reply.
-        self.attempt = AttemptState(self._began)
+        self.attempt = AttemptState(self.began)
         self.attempt.error = recorder.unknown_outcome()
         self.attempt.facts = facts = self._safety.weigh(Verdict(), ())
         facts.retryable = True
@@ -476,7 +476,7 @@ class Run:
 
     async def _get_ready(self) -> Phase:
         """This comes before the permits, so that a slow hook holds no slot and does not bunch requests together."""
-        problem = await report.before_retry(self.plan, self._attempts[-1], self.attempt, self.call, self.mode)
+        problem = await report.before_retry(self.plan, self.attempts[-1], self.attempt, self.call, self.mode)
         if problem is not None:
             return await self._give_up(stop_for("hook_failed"), problem)
         if _scope.remaining(self._safety.scopes) + _ROUNDING < 0:
@@ -504,7 +504,7 @@ class Run:
         facts.hint, facts.max_retry_after = verdict.hint or 0.0, plan.max_retry_after
         facts.time_left = _scope.remaining(self._safety.scopes)
         if verdict.retry and facts.tries_left and (plan.rewind or scope.target.is_request):
-            if len(self._attempts) == 1:
+            if len(self.attempts) == 1:
                 self._uploads = uploads.after_first_failure(self._uploads, scope.target, scope.args, scope.kwargs)
             facts.spent_argument = self._uploads is not None and self._uploads.are_spent()
 
@@ -524,9 +524,9 @@ class Run:
     def _record(self, duration: float) -> Attempt:
         labels: Mapping[str, Any] = report.NO_LABELS
         if self.plan.labels is not None:
-            labels = self._attempts[-1].labels if self._attempts else report.labels_of(self.plan, self.call)
+            labels = self.attempts[-1].labels if self.attempts else report.labels_of(self.plan, self.call)
         record = report.describe(self.attempt, self.number, duration, self.scope, labels)
-        self._attempts = (*self._attempts[1 - report.KEPT_ATTEMPTS :], record)
+        self.attempts = (*self.attempts[1 - report.KEPT_ATTEMPTS :], record)
         return record
 
     def _deadline(self) -> float:
@@ -568,7 +568,7 @@ class Run:
                 BaseException.__setattr__(refusal, "__context__", attempt.error)
         hint = refusal.retry_after if isinstance(refusal, RetryPolicyError) else None
         hint = hint or (attempt.verdict.hint if attempt.verdict else None)
-        summary = plan.name or self.target.name, reason, self._attempts, hint, self.scope.key
+        summary = plan.name or self.target.name, reason, self.attempts, hint, self.scope.key
         failure = Failure(*summary, self._error, attempt.value, self.call)
 
         may_pass = reason not in _HOPELESS
@@ -588,7 +588,7 @@ class Run:
         if reason == "final" and self.number <= 1:  # this policy did nothing, so an inner one has more to say
             told = next((inner.failure for inner in endings.of_inner_calls(carriers[:1], self.scope)), None) or told
         self._safety.mark_ending(carriers, told, self._safety.end(parked=self._is_parked()))
-        report.gave_up(plan.logger, failure, decision, self._error, self.scope.clock.monotonic() - self._began)
+        report.gave_up(plan.logger, failure, decision, self._error, self.scope.clock.monotonic() - self.began)
         if self.on_failure is not None:
             self.on_failure(failure)
         if plan.on_give_up is not None or ambient.on_give_up:
@@ -599,24 +599,6 @@ class Run:
         if attempt.value is not None and is_dropped and not keeps_value:
             await attempt.release_response(self.mode)
         return DONE
-
-    async def fail_mid_stream(self, error: Exception) -> None:
-        """A generator has failed after its first item. The call has ended by then, so all that is left is to tell."""
-        interrupts.do_not_swallow(error)
-        plan, clock, attempt = self.plan, self.scope.clock, AttemptState(self._began)
-        attempt.error = error
-        attempt.judge(plan.classifier, None, clock)
-        assert attempt.verdict is not None
-        elapsed = clock.monotonic() - self._began
-        record = report.describe(attempt, self.number, elapsed, self.scope, report.labels_of(plan, self.call))
-        reason: Reason = "mid_stream" if attempt.verdict.retry else "final"
-        earlier = [each for each in self._attempts if not each.ok]
-        summary = record.name, reason, (*earlier, record), attempt.verdict.hint, self.scope.key
-        failure = Failure(*summary, error, None, self.call)
-        if endings.failure_of(error) is None:  # or else an inner call has said more
-            endings.leave_on_unless_marked(error, endings.Ending(Failure(*summary)))
-            report.gave_up(plan.logger, failure, stop_for(reason), error, elapsed)
-        await report.tell(plan, "on_give_up", failure, self.mode)
 
     def abandon(self, error: BaseException | None) -> None:
         """End without waiting, as the call was cancelled or interrupted, or a callback failed."""

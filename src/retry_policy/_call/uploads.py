@@ -1,5 +1,6 @@
 """The streams among one call's arguments, from attempt to attempt."""
 
+import inspect
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from .._callables.parameters import Args, Kwargs
 from .._callables.target import Target
 from .._errors import SpentStream
 from .._runtime import interrupts
+from .._runtime.names import without_partials
 from .._scope import Scope
 
 
@@ -26,7 +28,7 @@ class SpentStreams:
 
 
 class Uploads:
-    """A bookmark for each stream that was passed, and the files that the other arguments hold."""
+    """A bookmark for each stream that was passed, and the files that the other arguments or the function hold."""
 
     __slots__ = ("_bookmarks", "_held")
 
@@ -85,9 +87,9 @@ def before_first_attempt(target: Target, args: Args, kwargs: Kwargs) -> Uploads 
 
 
 def after_first_failure(early: Uploads | None, target: Target, args: Args, kwargs: Kwargs) -> Uploads | None:
-    """Add the streams that lie deeper, in containers and in attributes."""
+    """Add the streams that lie deeper: in containers, in attributes, and in the function's own variables."""
     marked = early._bookmarks if early else {}
-    held: list[Any] = []
+    held = [] if target.is_request else list(streams.referred_to_by(inspect.unwrap(without_partials(target.fn))))
     for value in target.values(args, kwargs):
         if type(value) in streams.SCALARS or id(value) in marked:
             continue

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from .._classify import probe
 from .._classify.responses import MAX_CACHED_TYPES
 
 FILES = "files"  # the parameter in which requests and httpx take a dict of uploads
@@ -136,3 +137,12 @@ def held_by(thing: Any) -> Iterator[Any]:
         if type(attribute) in SCALARS or (type(attribute) in CONTAINERS and len(attribute) > _MOST_HELD):
             continue
         yield from filter(is_stream, itertools.islice(flatten([attribute]), _MOST_HELD))
+
+
+def referred_to_by(fn: Any) -> Iterator[Any]:
+    """The streams that a function has from its closure, its defaults or its module, as `lambda: send(file)` does."""
+    if type(fn) is not FunctionType or "seek" in fn.__code__.co_names:  # then it looks after them itself
+        return
+    cells = [probe.get(cell, "cell_contents") for cell in fn.__closure__ or ()]
+    defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+    yield from filter(is_stream, (*cells, *defaults, *map(fn.__globals__.get, fn.__code__.co_names)))

@@ -3,13 +3,13 @@
 import contextvars
 import dataclasses
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any
 
 from .._call.run import Run
 from .._events import Failure, Outcome
 from .._runtime import interrupts, loops
-from .._runtime.waiting import TaskSignal
+from .._runtime.tasks import Tasks
 from .binding import Binding
 from .functions import NeedsALoop, drive, drive_async, refuse_async_work
 
@@ -81,54 +81,38 @@ class _Workers:
     """Tasks that take rows in order, and exist only while there are rows to take."""
 
     def __init__(self, binding: Binding, most: int) -> None:
-        self.binding, self.most = binding, most
-        self.loop = loops.running()
-        self.todo: deque[tuple[Any, list[Any]]] = deque()
-        self.running: dict[object, Callable[[], object]] = {}
-        self.changed: TaskSignal | None = None
-        self.closing = False
+        self._binding, self._most = binding, most
+        self._todo: deque[tuple[Any, list[Any]]] = deque()
+        self._tasks = Tasks()
 
     def add(self, item: Any) -> list[Any]:
         """Returns the box that the row's outcome will be put in."""
-        self.todo.append((item, box := list[Any]()))
-        if len(self.running) < self.most:
-            name = object()
-            self.running[name] = self.loop.spawn(lambda: self._work(name))
+        self._todo.append((item, box := list[Any]()))
+        if len(self._tasks) < self._most:
+            self._tasks.start(self._work)
         return box
 
-    async def _work(self, name: object) -> None:
-        try:
-            while self.todo:
-                item, box = self.todo.popleft()
-                try:
-                    box.append(await _one_async(self.binding, item))
-                except BaseException as error:
-                    box.append(error)
-                    if self.closing or self.loop.cancellations():
-                        raise
-                self._wake()
-        finally:
-            del self.running[name]
-            self._wake()
-
-    def _wake(self) -> None:
-        if changed := self.changed:
-            self.changed = None
-            changed.set()
+    async def _work(self) -> None:
+        while self._todo:
+            item, box = self._todo.popleft()
+            try:
+                box.append(await _one_async(self._binding, item))
+            except BaseException as error:
+                box.append(error)
+                if self._tasks.is_cancelled or loops.running().cancellations():
+                    raise
+            self._tasks.tell_of_progress()
 
     async def result(self, box: list[Any]) -> Outcome[Any, Any]:
         while not box:
-            self.changed = changed = TaskSignal()
-            await changed.wait()
+            await self._tasks.progress()
         if isinstance(box[0], BaseException):
             raise box.pop()
         return box[0]  # type: ignore[no-any-return]
 
     def cancel(self) -> None:
-        self.closing = True
-        self.todo.clear()
-        for cancel in list(self.running.values()):
-            cancel()
+        self._todo.clear()
+        self._tasks.cancel()
 
 
 async def _one_async(binding: Binding, item: Any) -> Outcome[Any, Any]:

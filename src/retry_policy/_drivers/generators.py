@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
+from .._call import mid_stream
 from .._call.run import Run
 from .._runtime.waiting import complete
 from .._scope import Link, active
@@ -59,7 +60,7 @@ def wrap(begin: Begin) -> Callable[..., Generator[Any, Any, Any]]:
             return stop.value
         except Exception as error:
             if error is not thrown:  # what the consumer threw in is not the generator's failure
-                complete(run.fail_mid_stream(error))
+                complete(mid_stream.report_failure(run, error))
             raise
         finally:
             thrown = None
@@ -116,7 +117,7 @@ def wrap_async(begin: Begin) -> Callable[..., AsyncGenerator[Any, Any]]:
                     return
                 except Exception as error:
                     if error is not thrown:
-                        await run.fail_mid_stream(error)
+                        await mid_stream.report_failure(run, error)
                     raise
                 finally:
                     step = thrown = None

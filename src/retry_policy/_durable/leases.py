@@ -128,9 +128,8 @@ class Lease:
             self._send_ending(AWAITING, self.ending)
         elif self._held and time.monotonic() >= self._extend_at:
             self._on_its_way = True
-            self._send(AWAITING, Event("extend", {}, self.owner, self.record_set.lease)).add_done_callback(
-                self._extended
-            )
+            extension = Event("extend", {}, self.owner, self.record_set.lease)
+            self._send(AWAITING, extension).add_done_callback(self._extended)
 
     def _send(self, mode: Mode, event: Event) -> Future[Move]:
         return self.record_set.send(mode, self.key, self.record_set.step(event), self.clock)
@@ -179,7 +178,10 @@ class Keeper:
         with self._lock:
             self._leases.add(lease)
             if (pause := lease.record_set.lease / 4) < self._pause:
-                self._start() if self._pause == math.inf else self._hurry.set()
+                if self._pause == math.inf:
+                    self._start()
+                else:
+                    self._hurry.set()
                 self._pause = pause
 
     def remove(self, lease: Lease) -> None:

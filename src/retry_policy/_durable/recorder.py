@@ -174,7 +174,9 @@ class Recorder:
         interrupted, detail = error is None or interrupts.passes_through(error), type(error).__name__
         refused_as = error._reason if isinstance(error, LedgerError) else None
         may_pass = interrupted or isinstance(error, StoreError | Taken) or refused_as == "max_time"
-        if self.sent or (self.replaying and not may_pass) or (self.opened and interrupted and not self.replaying):
+        # If nothing was sent, only a replay that can never start and a live call that was cut short have an ending.
+        has_an_ending = not may_pass if self.replaying else self.opened and interrupted
+        if self.sent or has_an_ending:
             reason = "interrupted" if may_pass else "final"
             if (may_pass and not safe_to_replay) or refused_as == "unsafe":
                 may_pass, reason, self.doubt = False, "unsafe", True

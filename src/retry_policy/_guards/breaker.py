@@ -60,7 +60,8 @@ class CircuitBreaker:
             _validate.number("failure_ratio", failure_ratio, 0.0001, 1),
             _validate.count("min_attempts", min_attempts),
         )
-        self.name, self._shared = _, shared = identity("breaker", name, store, rule.window + rule.cooldown)
+        self.name, shared = identity("breaker", name, store, rule.window + rule.cooldown)
+        self._shared = shared
         self._by = None if by is None else _validate.plain_function("by", by)
 
         def is_idle(holder: StateHolder) -> bool:
@@ -90,7 +91,8 @@ class CircuitBreaker:
 
     def _by_hand(self, step: Transition[Any]) -> list[int]:
         tenants = self._holders.get(self._clock or ambient.clock)
-        holders = (tenants.all()[1:] if self._by else None) or [tenants.common]
+        common, *by_tenant = tenants.all()
+        holders = by_tenant or [common]
         return [self._announce(*holder.apply(_watched, step)) for holder in holders]
 
     def _guard(self) -> Guard:
@@ -197,9 +199,8 @@ class _Permit(Permit):
             self._give_back(mode, ticket)
 
     def _give_back(self, mode: Mode, ticket: int) -> None:
-        (self._holder.apply if mode.may_block else self._holder.send)(
-            self._breaker._rule.record, ticket, circuit.NEITHER
-        )
+        take_step = self._holder.apply if mode.may_block else self._holder.send
+        take_step(self._breaker._rule.record, ticket, circuit.NEITHER)
 
 
 def _health(verdict: Verdict | None) -> int:

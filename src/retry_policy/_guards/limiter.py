@@ -93,7 +93,8 @@ class RateLimiter:
         self._rule, self._label = rule, label
         self._by = None if by is None else _validate.plain_function("by", by)
         kind = "adaptive" if isinstance(rule, Adaptive) else "pace"
-        self.name, self._shared = _, shared = identity(kind, name, store, rule.memory, rule.restored)
+        self.name, shared = identity(kind, name, store, rule.memory, rule.restored)
+        self._shared = shared
 
         def supplies(clock: Clock) -> Tenants[Supply]:
             return Tenants(lambda key: Supply(rule, StateHolder(rule.initial, clock, shared, key)), Supply.is_idle)

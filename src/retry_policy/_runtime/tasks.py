@@ -12,8 +12,8 @@ class Tasks:
     def __init__(self) -> None:
         self._running: dict[object, loops.Cancel] = {}
         self._errors: list[BaseException] = []
-        self._ended: TaskSignal | None = None
-        self._cancelled = False
+        self._progress: TaskSignal | None = None
+        self.is_cancelled = False
 
     def __len__(self) -> int:
         return len(self._running)
@@ -26,19 +26,26 @@ class Tasks:
         try:
             await job()
         except BaseException as error:
-            if self._cancelled:
+            if self.is_cancelled:
                 raise
             self._errors.append(error)
         finally:
             self._running.pop(name, None)
-            if ended := self._ended:
-                self._ended = None
-                ended.set()
+            self.tell_of_progress()
+
+    def tell_of_progress(self) -> None:
+        if signal := self._progress:
+            self._progress = None
+            signal.set()
+
+    async def progress(self) -> None:
+        """Wait until a task ends, or tells of progress."""
+        self._progress = signal = TaskSignal()
+        await signal.wait()
 
     async def one_ended(self, raising: bool = True) -> None:
         if self._running and not (raising and self._errors):
-            self._ended = ended = TaskSignal()
-            await ended.wait()
+            await self.progress()
         if raising and self._errors:
             raise self._errors.pop(0)
 
@@ -47,6 +54,6 @@ class Tasks:
             await self.one_ended(raising)
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self.is_cancelled = True
         for cancel in list(self._running.values()):
             cancel()

@@ -1,3 +1,5 @@
+"""The store in memory."""
+
 import bisect
 import math
 import threading

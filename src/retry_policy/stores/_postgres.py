@@ -1,3 +1,5 @@
+"""The store in a PostgreSQL database."""
+
 import json
 import os
 import threading
@@ -209,11 +211,8 @@ def _set_up(db: Any) -> None:
 def _as_json(swap: Swap) -> dict[str, Any]:
     fields = {"key": swap.key, "expected": swap.expected}
     if isinstance(row := swap.change, Row):
-        return fields | {
-            "value": row.value,
-            "due": repr(row.due or 0.0),
-            "ttl": row.ttl or None,
-        }  # JSON has no infinity
+        due = repr(row.due or 0.0)  # as text, since JSON has no infinity
+        return fields | {"value": row.value, "due": due, "ttl": row.ttl or None}
     return fields if swap.after == swap.expected else fields | {"value": ""}
 
 

@@ -1,3 +1,5 @@
+"""The store on a Redis server."""
+
 import math
 import re
 from datetime import timedelta

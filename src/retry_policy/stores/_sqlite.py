@@ -1,3 +1,5 @@
+"""The store in a SQLite file."""
+
 import math
 import os
 import random

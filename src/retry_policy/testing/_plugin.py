@@ -1,3 +1,5 @@
+"""The pytest plugin."""
+
 from collections.abc import Iterator
 
 import pytest

@@ -1,5 +1,6 @@
 """botocore, and so boto3, and aiobotocore."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ _IN_A_STREAM = {
     "modeltimeoutexception": 504,
     "serviceunavailableexception": 503,
 }
+# These take no token, and deliver or run something each time: messages, mail, records, events and functions.
+_DELIVERS = r"(?:Send|Publish|PutRecord)\w*|PutEvents|Invoke|InvokeAsync|InvokeWithResponseStream|StartExecution"
+_OWN_KEYS = ("MessageDeduplicationId", "name")  # of a FIFO queue or topic, and of a workflow's execution
 
 
 def _code(error: Any) -> str:
@@ -56,7 +60,10 @@ class Aws(Family):
     def describe(self, request: Request, errors: Sequence[BaseException], frames: Frames) -> None:
         """It fills in a new random token for each call of an operation that takes one, unless it is given one."""
         for names in variables(frames, self):
-            for member in probe.get(names, "operation_model", "idempotent_members") or ():
+            members = probe.get(names, "operation_model", "idempotent_members") or ()
+            if not members and re.fullmatch(_DELIVERS, str(probe.get(names, "operation_model", "name"))):
+                members = _OWN_KEYS
+            for member in members:
                 request.see("POST")
                 request.key = request.key or probe.get(names, "api_params", member)
                 request.ignores_our_key = request.key is None

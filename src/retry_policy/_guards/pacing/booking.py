@@ -6,6 +6,7 @@ however many rivals it has, and they are served in order. The quicker it uses it
 
 import math
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..._runtime.waiting import Mode
@@ -41,13 +42,22 @@ def book(state: GuardState, now: float, rule: Rule, order: Order) -> tuple[Guard
     return state, (times, 0.0 if times else at - now)
 
 
+@dataclass(slots=True)
+class _Slot:
+    """A moment that this process has booked."""
+
+    at: float
+    left: float  # of the amount
+    number: float  # of its permit
+
+
 class Bookings:
     """The slots that this process holds of one shared allowance, in the store's time."""
 
     def __init__(self, rule: Rule, holder: StateHolder) -> None:
         self._rule, self._holder = rule, holder
         self._grace = min(rule.leeway / 2, _LONGEST_GRACE)
-        self._slots: deque[list[float]] = deque()  # the time, what is left of the amount, and the number
+        self._slots: deque[_Slot] = deque()
         self._used = 0.0  # since the last booking
         self._good_until = -math.inf
         self._ours = self._everyones = 0.0  # of late
@@ -61,15 +71,17 @@ class Bookings:
     def wait(self, cost: float, now: float) -> float | None:
         """Until a slot with room for the cost begins, or `None` if there is no such slot."""
         slots, resume = self._slots, self._holder.state[RESUME]
-        while slots and (slots[0][0] + self._grace < now or slots[0][1] < cost or slots[0][0] + EARLY < resume):
+        while slots and (slots[0].at + self._grace < now or slots[0].left < cost or slots[0].at + EARLY < resume):
             slots.popleft()
-        return None if not slots else slots[0][0] - now if slots[0][0] > now + EARLY else 0.0
+        if not slots:
+            return None
+        return slots[0].at - now if slots[0].at > now + EARLY else 0.0
 
     def spend(self, cost: float) -> float:
         """Returns the permit's number."""
-        self._slots[0][1] -= cost
+        self._slots[0].left -= cost
         self._used += cost
-        return self._slots[0][2]
+        return self._slots[0].number
 
     async def refill(self, mode: Mode, cost: float, horizon: float) -> float:
         """Returns the wait, if nothing could be booked."""
@@ -81,7 +93,7 @@ class Bookings:
         lead = max(holder.usual_delay - rule.slack, 0.0)
         times, wait = await holder.run(mode, book, rule, Order(amount, slots if lead else 1, lead, horizon))
         taken, ours = holder.state[TAKEN], amount * len(times)
-        self._slots += ([at, amount, taken - ours + amount * place] for place, at in enumerate(times, 1))
+        self._slots += (_Slot(at, amount, taken - ours + amount * place) for place, at in enumerate(times, 1))
         if times:
             self._used, self._good_until = 0.0, times[-1] + self._grace + amount * rule.interval
         if self._taken is not None and not holder.is_alone:

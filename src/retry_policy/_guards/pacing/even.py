@@ -21,6 +21,7 @@ _SLACK = 0.005
 # A throttle under the stated limit shows that the network needs more headroom, or that somebody else is sending too.
 SLOWER, SLOWEST = 0.03, 1.25
 RECOVERY = 1e-5  # for each permit. It takes 3,000 to undo a throttle, so that throttles stay rare
+_SLIGHT, _LONGEST_ENTRY = 1 / 200, 1 / 8  # parts of the period or the limit, for merging entries in the log
 _LEARNING = 0.2  # the weight of the latest call in `share`
 
 
@@ -82,7 +83,7 @@ class Pace(Rule):
         # Entries merge if they are close or slight, which bounds the log and errs on the safe side.
         first, last, amount = log[-1] if log else (LONG_AGO, now, 0)
         age = (now - first) / memory
-        if age < 1 / 200 or (age < 1 / 8 and amount + cost <= self.limit / 200):
+        if age < _SLIGHT or (age < _LONGEST_ENTRY and amount + cost <= self.limit * _SLIGHT):
             log[-1] = first, max(last, now), amount + cost
         else:
             log.append((now, now, cost))

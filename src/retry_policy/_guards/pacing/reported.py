@@ -14,6 +14,7 @@ from .even import HEADROOM, RECOVERY, SLOWER, SLOWEST
 
 _HASTE = 60.0  # a short job need not crawl through an hour's allowance, so its first half goes within this
 _TINY = 10  # so small an allowance may come back far sooner than a reset in whole seconds can say
+_FEW = 10  # in a count below this, rounding up is a large error
 _LEARNING = 0.1  # the weight of each request in `unit`
 _ABOUT = 1.25  # figures within this factor agree, as far as the rounding in headers lets one tell
 
@@ -101,7 +102,7 @@ class Followed(NamedTuple):
         if not (self.mark.reset and in_step and could_fill and (self.refill or moved * more > 0)):
             return seen, 0.0
         # What is used is rounded up, so the rate is at most this. The reset may be rounded up too.
-        is_bound = not report.rounding and seen.used < 10
+        is_bound = not report.rounding and seen.used < _FEW
         bounds = [self.mark.used / self.mark.reset, self.refill or math.inf] if is_bound else []
         return seen, min([1 / each, *bounds])
 

@@ -142,11 +142,10 @@ class Supply:
         self.asleep, self.sleeper = cost, terms.mode.signal()
         wait = min(wait - _STALE_NEWS / 2, _NEWS) if asks_again else wait
         try:
-            await (
-                nap(self.sleeper, holder.clock, wait)
-                if pause or may_come_sooner
-                else terms.mode.sleep(holder.clock, wait)
-            )
+            if pause or may_come_sooner:
+                await nap(self.sleeper, holder.clock, wait)
+            else:
+                await terms.mode.sleep(holder.clock, wait)
         finally:
             self.asleep, self.sleeper = 0.0, None
         terms.check()
@@ -169,16 +168,17 @@ async def acquire(wants: list[Want], terms: Terms, urgent: bool) -> tuple[bool, 
     try:
         for find, cost in wants:
             # Each turn is kept while waiting for the next limiter, so what is ready stays ready.
-            if needs and (wait := await needs[-1][0].peek(needs[-1][1], terms)):
-                waited = True
-                await needs[-1][0].sleep(wait, needs[-1][1], terms)
+            for previous, its_cost in needs[-1:]:
+                if wait := await previous.peek(its_cost, terms):
+                    waited = True
+                    await previous.sleep(wait, its_cost, terms)
             needs.append((supply := find(), cost))
             # A blocked loop could never pass the turn on, so a sync call inside one does without.
             if not supply.line.try_enter(place) and (terms.mode.is_async or not loops.current()):
                 await supply.queue(place, cost, terms, urgent)
                 waited = True
                 terms.check()
-        waited |= bool(await needs[0][0].pay(needs[0][1], terms)) if len(needs) == 1 else await _pay_all(needs, terms)
+        waited |= await _pay_all(needs, terms)
         return waited, [supply.number for supply, _ in needs]
     finally:
         for supply, _ in needs:
@@ -187,6 +187,9 @@ async def acquire(wants: list[Want], terms: Terms, urgent: bool) -> tuple[bool, 
 
 async def _pay_all(needs: list[tuple[Supply, float]], terms: Terms) -> bool:
     """The one with the longest wait goes first. The others are then ready, unless a pause or a rival has come."""
+    if len(needs) == 1:
+        ((supply, cost),) = needs
+        return bool(await supply.pay(cost, terms))
     waited, leeway = False, min(supply.rule.leeway for supply, _ in needs)
     for _ in range(_ROUNDS):
         waits = [await supply.peek(cost, terms) for supply, cost in needs]

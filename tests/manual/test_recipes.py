@@ -18,7 +18,7 @@ from retry_policy import RetryPolicyError, add_listener, failure_of
 from tests.support.script import caught
 from tests.support.server import Handler, Server
 
-PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 
 
 def recipe(title, **urls):

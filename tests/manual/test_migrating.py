@@ -34,7 +34,7 @@ from retry_policy.stores import MemoryStore
 from retry_policy.testing import FakeClock, FakeResponse, no_retries
 from tests.support.script import Script, StatusError, caught
 
-PAGE = Path(__file__).parents[1] / "docs" / "migrating.md"
+PAGE = Path(__file__).parents[2] / "docs" / "migrating.md"
 LOGGER = logging.getLogger("migrating")
 SEED = 7
 TESTED = []
