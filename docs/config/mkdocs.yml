@@ -24,7 +24,8 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Using it: [recipes.md, options.md, rules.md, hints.md, idempotency.md, callables.md, observing.md, testing.md]
+  - Learning: [tutorial.md, recipes.md, why.md]
+  - Using it: [options.md, rules.md, hints.md, idempotency.md, callables.md, observing.md, testing.md]
   - Going further: [pacing.md, durability.md, stores.md, clients.md, libraries.md]
   - Choosing: [comparison.md, migrating.md, figures.md]
   - Reference: [api.md, architecture.md, changelog.md]
