@@ -60,7 +60,7 @@ def cli(capsys):
 
 def test_list_shows_no_secrets(ids, cli):
     header, first, _, total = cli("list").splitlines()
-    assert header.split() == ["ID", "STATE", "CREATED", "REPLAYS", "FUNCTION", "(WHY)"]
+    assert header.split() == ["ID", "STATE", "CREATED", "DUE", "DOUBT", "REPLAYS", "FUNCTION", "(WHY)"]
     assert first.startswith(f"{ids[0]}  parked")
     assert (first.endswith("0  orders_app:send  (max_tries: TimeoutError)"), total) == (True, "2 parked")
     rows = json.loads(cli("list", "--json", store="sqlite:///orders.db"))

@@ -32,7 +32,7 @@ def send(rows):
 def run(title, requests):
     start = time.monotonic()
     outcomes = tqdm(JOB.map(send, requests, concurrency=8), title, total=len(requests))
-    failed = [(outcome.item, outcome.failure.attempts[-1].status) for outcome in outcomes if not outcome.ok]
+    failed = [(outcome.item, str(outcome.failure.error)) for outcome in outcomes if not outcome.ok]
     rows = sum(map(len, requests))
     print(f"{title}: {rows} rows in {len(requests)} requests, {time.monotonic() - start:.1f} s; failed: {failed}")
 

@@ -22,6 +22,11 @@ from ._runtime.logs import printable
 from ._storage.store import Store
 from .stores import PostgresStore, RedisStore, SQLiteStore
 
+_HEADINGS = {
+    "id": "ID", "state": "STATE", "created_at": "CREATED", "not_before": "DUE", "in_doubt": "DOUBT",
+    "replays": "REPLAYS", "function": "FUNCTION", "why": "(WHY)",
+}  # fmt: skip
+
 
 class _Parser(argparse.ArgumentParser):
     """Keeps URLs out of its error messages."""
@@ -133,18 +138,16 @@ def _list(calls: Iterable[PendingCall], as_json: bool) -> None:
     rows = (_fields(call, secrets=False) for call in calls)
     if as_json:
         return print(json.dumps(list(rows)))
-    layout = "{id:24}  {state:7}  {created_at:25}  {replays:>7}  {function}  {why}"
+    layout = "{id:24}  {state:7}  {created_at:25}  {not_before:25}  {in_doubt:5}  {replays:>7}  {function}  {why}"
     states: Counter[str] = Counter()
     for row in rows:
         if not states:
-            print(
-                layout.format(
-                    id="ID", state="STATE", created_at="CREATED", replays="REPLAYS", function="FUNCTION", why="(WHY)"
-                )
-            )
+            print(layout.format(**_HEADINGS))
         states[row["state"]] += 1
         why = ": ".join(str(part) for part in (row["reason"], row["detail"]) if part)
-        print(printable(layout.format(**row | {"created_at": row["created_at"] or "-"}, why=why and f"({why})")))
+        row |= {name: row[name] or "-" for name in ("created_at", "not_before")}
+        row |= {"in_doubt": "yes" if row["in_doubt"] else "no", "why": why and f"({why})"}
+        print(printable(layout.format(**row)))
     return print(", ".join(f"{count} {state}" for state, count in states.items()) or "no pending calls")
 
 

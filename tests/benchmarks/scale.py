@@ -145,4 +145,5 @@ def main():
 
 if __name__ == "__main__":
     logging.disable()
+    stamina.instrumentation.set_on_retry_hooks([])  # or it logs through structlog
     asyncio.run(waiting_megabytes(sys.argv[1], int(sys.argv[2]))) if sys.argv[1:] else main()

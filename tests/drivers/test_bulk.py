@@ -142,3 +142,9 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             use()
+
+
+def test_a_row_that_is_refused_before_any_attempt_is_logged(caplog):
+    (outcome,) = retry_policy(idempotency_key=lambda call: call.arguments["hunter2"]).map(lambda row: row, [1])
+    assert (type(outcome.failure.error), outcome.failure.attempts) == (KeyError, ())
+    assert ("a row ended in KeyError" in caplog.text, "hunter2" in caplog.text) == (True, False)

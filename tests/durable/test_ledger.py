@@ -48,9 +48,10 @@ def test_a_repeat_gets_the_recorded_result_until_it_expires(store, fake_clock):
 
 def test_a_repeat_with_other_arguments_or_another_function_is_refused(store):
     (pay := once(store, script := Script(1)))(1)
-    for repeat in (lambda: pay(2), lambda: retry_policy(ledger=Ledger(store)).call(script, idempotency_key="k")):
-        with pytest.raises(LedgerError, match="other arguments"):
-            repeat()
+    with pytest.raises(LedgerError, match="other arguments"):
+        pay(2)
+    with pytest.raises(LedgerError, match=r"another function, .*pay"):
+        retry_policy(ledger=Ledger(store)).call(script, idempotency_key="k")
     assert script.calls == 1
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import pickle
+import uuid
 from decimal import Decimal
 
 import anyio
@@ -9,12 +10,15 @@ import requests
 
 from retry_policy import (
     Applied,
+    CallParked,
     CircuitBreaker,
+    Ledger,
     PendingQueue,
     RetryPolicyError,
     StoreError,
     configure,
     failure_of,
+    key_from_args,
     retry_policy,
 )
 from retry_policy._durable import records
@@ -365,3 +369,29 @@ def test_bad_values():
     for option, value in {"omitted": 3, "limit": 0, "concurrency": 0, "every": 0}.items():
         with pytest.raises((TypeError, ValueError), match=option):
             PendingQueue(MemoryStore()).replay(**{option: value})
+
+
+@pytest.mark.parametrize(
+    ("charging", "age", "charges", "state"),
+    [
+        ({}, 3600, 2, []),  # with the same key, which the server still knows
+        ({}, 86401, 1, [("dead", "unsafe")]),
+        ({"idempotent": True}, 86401, 2, []),
+        ({"ledger": Ledger(MemoryStore())}, 86401, 1, []),
+    ],
+)
+def test_a_late_replay_does_not_repeat_a_keyed_step_that_succeeded(charging, age, charges, state, store, fake_clock):
+    queue, paid, mail = PendingQueue(store), [], Script(ConnectionRefusedError, ConnectionRefusedError, "sent")
+    charge = retry_policy(idempotency_key=key_from_args("order", namespace="charge"), **charging)
+
+    @retry_policy(pending=queue, max_tries=1)
+    def checkout(order):
+        if order:
+            charge.call(lambda order: paid.append(order), order)
+        return mail()
+
+    assert {type(caught(checkout, order)) for order in (uuid.uuid4().hex, None)} == {CallParked}
+    fake_clock.advance(age)
+    queue.replay()
+    assert (len(paid), [(call.state, call.reason) for call in queue.list()]) == (charges, state)
+    assert (queue.requeue(reason="unsafe"), queue.replay().sent) == (len(state), len(state))

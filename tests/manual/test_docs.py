@@ -40,7 +40,7 @@ def output_of(*arguments):
     ("example", "lines"),
     [
         ("orders.py", ["9 orders, 18 attempts, 2 refused: 7 booked, 0 doubled, 0 lost", "(Retry-After) > ok"]),
-        ("bulk.py", ["failed: [(['row-13'], 400)]", "2059 booked, 0 doubled, 0 lost"]),
+        ("bulk.py", ["failed: [(['row-13'], 'HTTP Error 400", "2059 booked, 0 doubled, 0 lost"]),
         ("outage.py", ["ALERT", "A-2 parked", "4 booked, 0 doubled, 0 lost"]),
     ],
 )

@@ -9,12 +9,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import openai
 import pytest
 import sqlalchemy
 from sqlalchemy.orm import Session
 from websockets.asyncio.server import serve
 
-from retry_policy import RetryPolicyError, add_listener, failure_of
+from retry_policy import CallParked, RetryPolicyError, add_listener, failure_of
 from tests.support.script import caught
 from tests.support.server import Handler, Server
 
@@ -138,3 +139,27 @@ def test_each_page_has_its_own_tries(server, fake_clock):
     for items in ([5], [3, 4], [1, 2]):
         url = server.url("503,drop,429+1," + server.reply(200, {"items": items, "next": url}))
     assert list(recipe("Retry each page").all_items(url)) == [1, 2, 3, 4, 5]
+
+
+def test_a_batch_resumes(server, fake_clock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = server.reply(200, {"choices": [{"message": {"content": "yes"}}], "usage": {"total_tokens": 9}})
+    prompts = [f"row {number}" for number in range(12)]
+
+    def run(script, model="small"):
+        with openai.OpenAI(api_key="dummy", base_url=(url := server.url(script))) as client:
+            return recipe("An LLM batch").answer_all(client, model, prompts), len(server.seen(url))
+
+    run(f"{done},{done},{done},quota")
+    assert run(f"500,drop,{done}") == (dict.fromkeys(prompts, "yes"), 2 + 9)
+    assert (run(done)[1], run(done, "large")[1]) == (0, 12)
+
+
+def test_a_checkout_outlasts_an_outage_of_its_last_step(server, fake_clock, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    charges, mail = server.url("drop,200"), server.url("503," * 5 + "200")
+    shop = recipe("A checkout", charges=charges, mail=mail)
+    assert type(caught(shop.checkout, "A-17")) is CallParked
+    assert shop.orders.replay().sent == 1
+    shop.checkout("A-17")
+    assert (server.times_applied(charges), server.times_applied(mail), len(shop.orders)) == (1, 1, 0)

@@ -165,6 +165,8 @@ class Safety:
     def end(self, succeeded: bool = False, parked: bool = False) -> Standing:
         """Tell the outer calls how this one has ended. Returns the worst that they have heard from it or inside it."""
         scope, standing = self.scopes[0], CLEAR
+        if len(self.scopes) > 1 and (succeeded or self._worst_effect is not NOT_APPLIED):
+            self._tell_records_of_a_key()
         if self._first_warned is None and self._inner_key is None and scope.heard is None:
             return CLEAR
         # Keys derived from this call's key would change with it.
@@ -183,6 +185,15 @@ class Safety:
             self._tell(first, UNFINISHED, -1 if self._running else 0)
         inner = scope.worst_heard()
         return max(CLEAR if first is None else standing, inner if scope.passes_on(inner) else CLEAR)
+
+    def _tell_records_of_a_key(self) -> None:
+        """A key makes this call safe to repeat only for as long as the server remembers it."""
+        scope = self.scopes[0]
+        has_a_key = scope.key is not None or scope.target.write(scope.args) is not None
+        if has_a_key and scope.plan.ledger is None and not scope.plan.idempotent:
+            for outer in self.scopes[1:]:
+                if outer.recorder is not None:
+                    outer.recorder.keyed = True
 
     def mark_ending(self, carriers: Sequence[object], failure: Failure | None, standing: Standing) -> None:
         """On the error or response that the call ends with, which is the first of the carriers."""

@@ -9,6 +9,7 @@ from typing import Any
 from .._call.run import Run
 from .._events import Failure, Outcome
 from .._runtime import interrupts, loops
+from .._runtime.logs import printable
 from .._runtime.tasks import Tasks
 from .binding import Binding
 from .functions import NeedsALoop, drive, drive_async, refuse_async_work
@@ -33,8 +34,16 @@ class _Row:
     def raised(self, error: Exception) -> Outcome[Any, Any]:
         interrupts.do_not_swallow(error)
         # The row's own error may be bad input that was refused before any attempt, or come from the fallback.
-        known = self.failures.pop() if self.failures else Failure(self.run.target.name, "final", ())
+        known = self.failures.pop() if self.failures else self._refused(error)
         return Outcome(self.item, False, None, dataclasses.replace(known, error=error))
+
+    def _refused(self, error: Exception) -> Failure:
+        plan, name = self.run.plan, self.run.target.name
+        if plan.logger is not None:  # nothing is raised, so this could otherwise pass for a row that the server refused
+            plan.logger.warning(
+                "%s: a row ended in %s; see outcome.failure.error", printable(name), type(error).__name__
+            )
+        return Failure(name, "final", ())
 
 
 def _one(binding: Binding, item: Any) -> Outcome[Any, Any]:

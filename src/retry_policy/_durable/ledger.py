@@ -17,6 +17,7 @@ from .leases import Lease, RecordSet
 from .records import Event, Move, Record, in_doubt
 
 _RETURN_DATA = "return plain data such as response.json()"
+_CLASH = "give a new call a key of its own, or call ledger.forget(error.key) to run this one all the same"
 UNKNOWN = (
     "an earlier run with this key may have been applied, so it is not run again: "
     "give the policy verify=, or check by hand and call ledger.forget(error.key)"
@@ -71,8 +72,10 @@ class Ledger:
             record, event = move.record, "start"
             if move.state == "damaged":
                 raise refusal(f"this key's entry is damaged, and {UNKNOWN}", call, "unsafe")
-            if record and any(record.get(name) != value for name, value in identity.items()):
-                raise refusal("this key has been used for another function, or with other arguments", call)
+            if record and record["function"] != call.name:
+                raise refusal(f"this key has been used for another function, {record['function']}; {_CLASH}", call)
+            if record and record.get("fingerprint") != identity["fingerprint"]:
+                raise refusal(f"this key has been used with other arguments; {_CLASH}", call)
             if move.state == "done" and (not plan.idempotent or _has_a_result(record, call)):
                 return record
             if move.state == "done":  # a checkpoint with no result to give

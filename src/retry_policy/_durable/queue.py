@@ -31,8 +31,10 @@ Omitted = Mapping[str, Any] | Callable[[PendingCall], Mapping[str, Any]] | None
 
 _DROP = Event("drop", {})
 # A person has vouched for the call, so all that spoke against sending it is forgotten.
-_FORGOTTEN = {"replays": 0, "excused": 0, "doubt": False, "busy": False, "inner": 0, "policy": None, "detail": None}
-_REQUEUE = Event("requeue", {**_FORGOTTEN, "reason": "requeued"})
+_NO_DOUBT = {"doubt": False, "busy": False, "inner": 0, "keyed": False}
+_REQUEUE = Event(
+    "requeue", {**_NO_DOUBT, "replays": 0, "excused": 0, "policy": None, "detail": None, "reason": "requeued"}
+)
 
 queues: weakref.WeakSet["PendingQueue"] = weakref.WeakSet()  # for the command line to find
 
@@ -45,7 +47,7 @@ class PendingQueue:
         name: Keeps several queues in one store apart.
         omit: Arguments that are not stored, such as `self`, a client or a token. `replay` is given them instead.
         max_replays: After this many replays that sent it, a call is dead.
-        key_ttl: How long the server remembers keys. An older call whose outcome is unknown is dead.
+        key_ttl: How long the server remembers keys. An older call is dead if a replay could double a keyed write.
         lease: How long after its process dies a call comes back.
     """
 

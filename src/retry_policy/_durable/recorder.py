@@ -34,6 +34,7 @@ class Recorder:
         self.twins_doubt = False  # one by an earlier call with the same record. It does not hold up a live call
         self.earlier_doubt = False
         self.inner = CLEAR  # what a replay must assume of the inner calls, if this process dies
+        self.keyed = False  # an inner call may have been applied, and only its key keeps a replay from doubling it
         self.opened = self.sent = self.closed = False
         self.lost = False  # a lease
         self.may_be_sent_later = False  # by a replay, now that the call has ended
@@ -52,6 +53,7 @@ class Recorder:
                 self.doubt, self.inner = record["doubt"], Standing(record.get("inner", CLEAR))
             else:
                 self.twins_doubt = record["doubt"]
+            self.keyed = bool(record.get("keyed"))
             vouched = self.replaying and record.get("reason") == "requeued" and not record["doubt"]
         if self.ledger is not None:
             self.in_ledger = lease = self.ledger._lease(self.call, scopes[0].clock)
@@ -61,6 +63,7 @@ class Recorder:
                 return Applied() if self.replaying else recorded_result(done, self.call)
             # The entry is marked last before an attempt. So if one was there, it knows better than the queue.
             self.doubt = (lease.record["doubt"] and not vouched) or (self.doubt and "was" not in lease.record)
+        self.doubt |= self.keyed and self.key_is_stale
         self.opened = True
         return None
 
@@ -123,6 +126,9 @@ class Recorder:
             return "unauthorized"
         return next((error._reason for error in errors if isinstance(error, _NOT_ITS_OWN_FAILURE)), None)
 
+    def _for_a_replay(self, inner: Standing) -> Record:
+        return {"doubt": self.doubt or self.twins_doubt, "inner": int(inner), "keyed": self.keyed}
+
     def _leases(self) -> list[Lease]:
         return [lease for lease in (self.in_queue and self.in_queue.lease, self.in_ledger) if lease]
 
@@ -130,7 +136,7 @@ class Recorder:
         for lease in leases:
             fields: Record = {"busy": busy, "doubt": self.doubt}
             if lease is not self.in_ledger and self.in_queue is not None:
-                fields |= {"doubt": self.doubt or self.twins_doubt, "inner": int(self.inner)}
+                fields |= self._for_a_replay(self.inner)
                 if self.replaying:  # a replay counts once it may have sent, so that one that crashes counts too
                     fields["replays"] = self.in_queue.replays + (busy or self.sent)
             if not await self._hold(mode, lease, fields, wait):
@@ -203,7 +209,7 @@ class Recorder:
         if (entry := self.in_queue) is not None:
             # A call whose inner calls rule out a replay is not parked, unless it has yet to get past them itself.
             inner = CLEAR if self.sent else self.inner
-            fields = {"reason": reason, "detail": detail, "doubt": self.doubt or self.twins_doubt, "inner": int(inner)}
+            fields = {"reason": reason, "detail": detail, **self._for_a_replay(inner)}
             endings.append(entry.fail(mode, transient, self.sent, hint, fields))
             self.may_be_sent_later = entry.lease.ending is not None and entry.lease.ending.name == "park"
         return endings
