@@ -35,7 +35,8 @@ class Backoff:
             wait = self.initial if self.factor == 1.0 else min(self.cap, self.initial * self.factor ** (number - 1))
         except OverflowError:
             wait = self.cap if self.initial else 0.0
-        wait = max(wait, self.floor)
+        if wait < self.floor:
+            wait = self.floor
         if jitter is None:
             return wait
         if isinstance(jitter, float):

@@ -510,15 +510,17 @@ class Run:
 
     def _add_wait(self, facts: Facts, verdict: Verdict, record: Attempt) -> Exception | None:
         """Returns the error of the user's backoff function, if it raises one."""
+        plan, is_users = self.plan, type(self.plan.backoff) is not Backoff
         try:
-            if type(self.plan.backoff) is not Backoff:
+            if is_users:
                 record._show(self.attempt.error, self.attempt.value, self.call)
-            facts.wait = waits.after(record, verdict, self.plan, self.scope.clock, self.wait, facts.time_left)
+            facts.wait = waits.after(record, verdict, plan, self.scope.clock, self.wait, facts.time_left)
         except Exception as problem:
             interrupts.do_not_swallow(problem)
             return problem
         finally:
-            record._hide()
+            if is_users:
+                record._hide()
         return None
 
     def _record(self, duration: float) -> Attempt:

@@ -90,7 +90,7 @@ class Safety:
         scope = self.scopes[0]
         plan = scope.plan
         facts = Facts(verdict.retry, verdict.effect, scope.target.idempotent(scope.args, plan.idempotent))
-        inner_endings = endings.of_inner_calls(carriers, scope)
+        inner_endings = endings.of_inner_calls(carriers, scope) if carriers else []
         for ending in inner_endings:
             facts.effect = max(facts.effect, ending.effect)  # its last error says nothing of its earlier attempts
             if not ending.was_inside(scope):
@@ -103,7 +103,8 @@ class Safety:
             facts.inner = scope.worst_heard()
         if plan.verify is not None:
             facts.verify = Answer.NOT_ASKED
-        self._worst_effect = max(self._worst_effect, facts.effect)
+        if facts.effect > self._worst_effect:
+            self._worst_effect = facts.effect
         if facts.effect is LOST:
             self._may_be_applied = True
         elif self._counts_500s:

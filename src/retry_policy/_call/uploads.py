@@ -1,6 +1,5 @@
 """The streams among one call's arguments, from attempt to attempt."""
 
-import inspect
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from .._callables.parameters import Args, Kwargs
 from .._callables.target import Target
 from .._errors import SpentStream
 from .._runtime import interrupts
-from .._runtime.names import without_partials
 from .._scope import Scope
 
 
@@ -89,7 +87,7 @@ def before_first_attempt(target: Target, args: Args, kwargs: Kwargs) -> Uploads 
 def after_first_failure(early: Uploads | None, target: Target, args: Args, kwargs: Kwargs) -> Uploads | None:
     """Add the streams that lie deeper: in containers, in attributes, and in the function's own variables."""
     marked = early._bookmarks if early else {}
-    held = [] if target.is_request else list(streams.referred_to_by(inspect.unwrap(without_partials(target.fn))))
+    held = [] if target.is_request else streams.referred_to_by(target.fn)
     for value in target.values(args, kwargs):
         if type(value) in streams.SCALARS or id(value) in marked:
             continue

@@ -1,6 +1,7 @@
 """Finding the arguments that an attempt can use up: files, iterators and the like."""
 
 import functools
+import inspect
 import io
 import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from .._classify import probe
 from .._classify.responses import MAX_CACHED_TYPES
+from .._runtime.names import without_partials
 
 FILES = "files"  # the parameter in which requests and httpx take a dict of uploads
 SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
@@ -139,10 +141,14 @@ def held_by(thing: Any) -> Iterator[Any]:
         yield from filter(is_stream, itertools.islice(flatten([attribute]), _MOST_HELD))
 
 
-def referred_to_by(fn: Any) -> Iterator[Any]:
+def referred_to_by(fn: Any) -> list[Any]:
     """The streams that a function has from its closure, its defaults or its module, as `lambda: send(file)` does."""
-    if type(fn) is not FunctionType or "seek" in fn.__code__.co_names:  # then it looks after them itself
-        return
-    cells = [probe.get(cell, "cell_contents") for cell in fn.__closure__ or ()]
-    defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
-    yield from filter(is_stream, (*cells, *defaults, *map(fn.__globals__.get, fn.__code__.co_names)))
+    fn = without_partials(fn)
+    if hasattr(fn, "__wrapped__"):
+        fn = inspect.unwrap(fn)
+    if type(fn) is not FunctionType or "seek" in (names := fn.__code__.co_names):  # then it looks after them itself
+        return []
+    values = [*map(fn.__globals__.get, names), *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    for cell in fn.__closure__ or ():
+        values.append(probe.get(cell, "cell_contents"))
+    return [value for value in values if type(value) not in non_stream_types and is_stream(value)]

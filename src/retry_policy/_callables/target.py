@@ -151,7 +151,7 @@ class Target:
         if instance and streams.is_stream(instance[0]):
             instance = ()
         given = (*instance, *self._without_own_stream(args), *kwargs.values())
-        return given and streams.flatten(given)
+        return given if streams.SCALARS.issuperset(map(type, given)) else streams.flatten(given)
 
     def _without_own_stream(self, args: Args) -> Args:
         """A stream's own method is not an upload of it."""
