@@ -180,6 +180,35 @@ print(*set(sys.modules) - before)
     assert not loaded & {"asyncio", "sqlite3", "ssl", "email", "concurrent", "http"}
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "idempotency_key=random_key",
+        "pending=PendingQueue(SQLiteStore(path))",
+        "ledger=Ledger(SQLiteStore(path)), idempotency_key=key_from_args('order')",
+        "limiter=RateLimiter(1000, per=1, name='api', store=SQLiteStore(path)), breaker=CircuitBreaker()",
+    ],
+)
+def test_a_call_imports_nothing_that_a_fork_could_cut_short(options, tmp_path):
+    program = f"""
+import sys
+from retry_policy import CircuitBreaker, Ledger, PendingQueue, RateLimiter, fixed, key_from_args, random_key
+from retry_policy import configure, retry_policy
+from retry_policy.stores import SQLiteStore
+path, errors = sys.argv[1], [ConnectionRefusedError()]
+@retry_policy(name="shop", backoff=fixed(0))
+def send(order):
+    if errors:
+        raise errors.pop()
+configure("shop", {options})
+before = set(sys.modules)
+send(1)
+print(errors, set(sys.modules) - before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "store"], text=True) == "[] set()\n"
+
+
 def test_every_class_has_a_docstring():
     classes = [node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     assert [node.name for node in classes if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)] == []

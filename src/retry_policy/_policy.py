@@ -29,6 +29,8 @@ Decoratable = TypeVar(
     "Decoratable", bound="Callable[..., Any] | classmethod[Any, Any, Any] | property | functools.cached_property[Any]"
 )
 
+_Caller = Callable[[Any, Args, Kwargs], Any]
+
 
 class RetryPolicy:
     """An immutable set of options, checked when built. Make one with `retry_policy(...)`.
@@ -39,10 +41,13 @@ class RetryPolicy:
 
     _declared: Plan
     _binding: CallBinding
+    # Made on first use, but not by cached_property: on Python 3.11 a forked child could inherit its lock.
+    _call: _Caller | None
+    _acall: _Caller | None
 
     def __init__(self, **options: Unpack[NamedOptions]) -> None:
         declared = Plan(frozen(options))
-        vars(self).update(_declared=declared, _binding=CallBinding(declared, Kind.FUNCTION))
+        vars(self).update(_declared=declared, _binding=CallBinding(declared, Kind.FUNCTION), _call=None, _acall=None)
 
     def __call__(self, fn: Decoratable, /) -> Decoratable:
         return through_descriptors(fn, functools.partial(decorate, self, self._declared))  # type: ignore[no-any-return]
@@ -53,19 +58,17 @@ class RetryPolicy:
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn(*args, **kwargs)` under this policy."""
-        return self._call(fn, args, kwargs)  # type: ignore[no-any-return]
+        call = self._call or self._make_caller("_call", Kind.FUNCTION)
+        return call(fn, args, kwargs)  # type: ignore[no-any-return]
 
     async def acall(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Await `fn(*args, **kwargs)` under this policy. `fn` may be any callable that returns an awaitable."""
-        return await self._acall(fn, args, kwargs)  # type: ignore[no-any-return]
+        call = self._acall or self._make_caller("_acall", Kind.COROUTINE)
+        return await call(fn, args, kwargs)  # type: ignore[no-any-return]
 
-    @functools.cached_property
-    def _call(self) -> Callable[[Any, Args, Kwargs], Any]:
-        return for_call(CallBinding(self._declared, Kind.FUNCTION))
-
-    @functools.cached_property
-    def _acall(self) -> Callable[[Any, Args, Kwargs], Any]:
-        return for_call(CallBinding(self._declared, Kind.COROUTINE))
+    def _make_caller(self, name: str, kind: Kind) -> _Caller:
+        vars(self)[name] = caller = for_call(CallBinding(self._declared, kind))
+        return caller
 
     def map(
         self, fn: Callable[[Item], T], items: Iterable[Item], concurrency: int = 1

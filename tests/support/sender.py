@@ -151,7 +151,6 @@ def fork_among_threads():
         signal.alarm(60), policy.call(int), asyncio.run(slow(os.getpid(), 0))
 
     policy, done = retry_policy(pending=queue, name="forked"), False
-    policy.call(int), asyncio.run(slow(0, 0))  # an import that is under way does not survive a fork
     threads = [threading.Thread(target=busy) for _ in range(3)]
     try:
         [thread.start() for thread in threads]

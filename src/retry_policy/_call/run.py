@@ -88,6 +88,14 @@ def _module(name: str) -> Any:
     return importlib.import_module(name, "retry_policy")
 
 
+def load_for(plan: Plan) -> None:
+    """Import now what its calls will need. A child that is forked in the middle of an import waits for it for ever."""
+    if plan.idempotency_key is not None or plan.durable:
+        _module("._call.keys")
+    if plan.durable:
+        _module("._durable.recorder")
+
+
 def call_of(scope: Scope) -> Call:
     return Call(scope.target.name, functools.partial(scope.target.arguments, scope.args, scope.kwargs))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _scope
 from .._call import report
 from .._call.attempt import AttemptState
-from .._call.run import Run, call_of
+from .._call.run import Run, call_of, load_for
 from .._callables.parameters import Args, Kwargs
 from .._callables.streams import FILES, has_stream
 from .._callables.target import ASYNC_KINDS, Kind, Target
@@ -50,6 +50,10 @@ class Binding:
             self.target.look_through_wrappers()
         if plan.pending is not None:
             plan.pending._register(self.target, plan, functools.partial(_resend, plan, self.target))
+        self._adopt(plan)
+
+    def _adopt(self, plan: Plan) -> None:
+        load_for(plan)
         with ambient.lock:
             self.plan, self.setup = plan, None
 
@@ -93,8 +97,7 @@ class CallBinding(Binding):
         pass
 
     def bind(self, plan: Plan) -> None:
-        with ambient.lock:
-            self.plan, self.setup = plan, None
+        self._adopt(plan)
 
     def start(self, target: Target, args: Args, kwargs: Kwargs) -> Run:
         plan = self.plan

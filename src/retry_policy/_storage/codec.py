@@ -17,6 +17,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path, PurePath
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from .._runtime.names import full_name, loaded_module
 
@@ -213,8 +214,6 @@ def decode(data: Any) -> Any:
 
 
 def _datetime(text: str, zone: str | None, fold: int) -> dt.datetime:
-    from zoneinfo import ZoneInfo
-
     value = dt.datetime.fromisoformat(text).replace(fold=fold)
     return value.replace(tzinfo=ZoneInfo(zone)) if zone else value
 
