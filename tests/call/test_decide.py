@@ -2,14 +2,18 @@
 
 import dataclasses
 import itertools
+import typing
 
 import pytest
 
-from retry_policy._call.decide import Answer, Facts, decide
+from retry_policy._call.decide import Answer, Facts, decide, stop_for
 from retry_policy._classify.verdict import FAILED, LOST, NOT_APPLIED, Effect
+from retry_policy._events import Reason
 from retry_policy._scope import APPLIED, IN_DOUBT, UNFINISHED, Standing
 
 LIMITS = {
+    "unauthorized": {"park_for": "unauthorized"},
+    "quota_spent": {"quota_spent": True},
     "exhausted": {"inner_exhausted": True},
     "max_tries": {"tries_left": False},
     "max_retry_after": {"hint": 121, "max_retry_after": 120},
@@ -55,6 +59,32 @@ def test_limits_apply_in_order_and_after_danger():
         facts |= limit
         assert outcome(**facts) == reason
         assert outcome(**facts, inner=IN_DOUBT) == "unsafe"
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason", "advice"),
+    [
+        ({"retryable": False}, "final", "not one to retry"),
+        ({"retryable": False, "conflict": True}, "final", "retry_on=[TRANSIENT, TRANSACTION_CONFLICT]"),
+        ({"retryable": False, "overruled": True}, "final", "retry_on=[TRANSIENT, 401]"),
+        ({"effect": LOST, "key_problem": "no_key"}, "unsafe", "could double it; send an idempotency key"),
+        ({"effect": LOST, "key_problem": "new_key_each_time"}, "unsafe", "pass the key as an argument"),
+        ({"inner": APPLIED}, "unsafe", "has been applied; give that call idempotency_key="),
+        ({"inner": IN_DOUBT}, "unsafe", "or may yet be; give that call idempotency_key="),
+    ],
+)
+def test_a_stop_gives_the_advice_that_fits(facts, reason, advice):
+    decision = decide(Facts(**facts))
+    assert decision[:2] == ("stop", reason)
+    assert advice in decision.why
+
+
+def test_every_other_reason_has_its_words():
+    assert all(stop_for(reason).why for reason in typing.get_args(Reason) if reason != "unsafe")
+
+
+def test_the_default_facts_allow_a_retry_with_no_time_to_spare():
+    assert decide(Facts(max_retry_after=0, time_left=0)) == ("retry", None, "")
 
 
 def test_a_limit_that_is_just_met_allows_the_retry():
