@@ -221,7 +221,7 @@ class TestAttemptTimeout:
 
 
 @pytest.mark.parametrize("options", [{"max_time": 600}, {"concurrency": ConcurrencyLimit(1), "max_time": 1}])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")  # the collector may also find earlier tests' sockets
 def test_a_coroutine_that_is_dropped_half_way_cleans_up(options):
     policy, loop = retry_policy(**options), asyncio.new_event_loop()
     loop.set_exception_handler(lambda *_: None)
