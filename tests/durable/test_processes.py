@@ -114,6 +114,10 @@ def test_calls_that_are_cancelled_as_the_program_ends_are_parked(world):
     assert Counter(call.reason for call in PendingQueue(world.store)) == {"interrupted": 50}
 
 
+def test_the_first_trip_to_a_store_imports_nothing_that_a_fork_could_cut_short(world):
+    assert world.run(0, "first_call") == 0, world.errors.read_text()
+
+
 def test_a_fork_among_busy_threads(world):
     assert world.run(0, "fork_among_threads") == 0, world.errors.read_text()
 

@@ -53,6 +53,21 @@ def test_a_lost_reply_does_not_disturb_the_call(postgres_server):
         assert (shop.send("the order"), proxy.armed, shop.states(), len(shop.seen)) == (1, False, [], 1)
 
 
+def test_it_connects_only_while_it_holds_forks_back(postgres_server, monkeypatch):
+    psycopg, held = pytest.importorskip("psycopg"), []
+    connect, store = psycopg.Connection.connect.__func__, PostgresStore(postgres_server.empty_url())
+
+    def watched(cls, *args, **kwargs):
+        held.append(store._connecting._is_owned())
+        return connect(cls, *args, **kwargs)
+
+    monkeypatch.setattr(psycopg.Connection, "connect", classmethod(watched))
+    monkeypatch.setattr(psycopg, "connect", psycopg.Connection.connect)
+    with store:
+        assert add(store, "key") == {"key": 0}
+    assert len(held) >= 2 and all(held)  # to set it up, and then for the pool
+
+
 def test_a_lock_that_is_never_released(postgres_server):
     with PostgresStore(url := postgres_server.empty_url(), timeout=0.5) as store, postgres_server.connect(url) as db:
         add(store, "a")

@@ -5,6 +5,7 @@ import sqlite3
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -102,6 +103,15 @@ def locked(path):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.execute("BEGIN EXCLUSIVE")
         yield db
+
+
+def test_closing_leaves_open_nothing_that_another_thread_has_used(tmp_path):
+    store, log = SQLiteStore(tmp_path / "store.db"), tmp_path / "store.db-wal"
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(store.update, Space("notes"), "key", lambda value, now: (Row("text"), None)).result()
+        assert log.exists()
+        store.close()
+        assert not log.exists()  # the last connection removes it
 
 
 def test_a_lock_that_is_never_released(tmp_path):

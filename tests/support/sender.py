@@ -160,6 +160,12 @@ def fork_among_threads():
         done = True
 
 
+def first_call():
+    policy, loaded = retry_policy(pending=queue, name="first"), set(sys.modules)
+    policy.call(int)
+    assert set(sys.modules) == loaded
+
+
 def paced():
     send = retry_policy(limiter=RateLimiter(50, per=1, name="api", store=store))(lambda: note(time.time()))
     for _ in range(20):

@@ -2,15 +2,16 @@
 
 import json
 import os
-import threading
 import time
 import weakref
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from .. import _validate
 from .._errors import StoreError
+from .._runtime import forks
 from .._storage.store import FORMAT, Row, Space
 from .._storage.swapping import Answer, Swap, SwappingStore
 
@@ -117,7 +118,7 @@ class PostgresStore(SwappingStore):
         self._settings: dict[str, Any] = {**waits, **where, "autocommit": True, "prepare_threshold": None}
         # By process. A forked child must neither use nor close what it has inherited.
         self._pools: dict[int, Any] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._connecting = forks.lock()  # a child that is forked while libpq connects may never connect
         weakref.finalize(self, _close, self._pools)
         self._until_sweep = 0
 
@@ -174,17 +175,36 @@ class PostgresStore(SwappingStore):
 
     def _open(self) -> Any:
         import psycopg
-        from psycopg_pool import ConnectionPool
 
-        with self._locks.setdefault(process := os.getpid(), threading.Lock()):
-            if (pool := self._pools.get(process)) is None:
+        with self._connecting:
+            if (pool := self._pools.get(process := os.getpid())) is None:
                 # Not through the pool, which would hide a bad password behind its timeout.
                 with psycopg.connect(**self._settings) as db:
                     _set_up(db)
-                sizes: Any = {"min_size": 1, "max_size": _MOST_CONNECTIONS, "num_workers": 1}
-                pool = ConnectionPool(kwargs=self._settings, timeout=self._timeout, open=True, **sizes)
-                self._pools[process] = pool
+                self._pools[process] = pool = _new_pool(self._settings, self._timeout, self._connecting)
             return pool
+
+
+def _new_pool(settings: dict[str, Any], timeout: float, connecting: AbstractContextManager[Any]) -> Any:
+    import psycopg
+    import psycopg_pool
+
+    class Connection(psycopg.Connection[Any]):
+        """The pool connects in a thread of its own, which must hold forks back too."""
+
+        @classmethod
+        def connect(cls, *args: Any, **kwargs: Any) -> Any:
+            with connecting:
+                return super().connect(*args, **kwargs)
+
+    class Pool(psycopg_pool.ConnectionPool[Any]):
+        """The store closes it. One that is left at exit, or inherited, must not wait for threads that are gone."""
+
+        def __del__(self) -> None:
+            pass
+
+    sizes: Any = {"min_size": 1, "max_size": _MOST_CONNECTIONS, "num_workers": 1}
+    return Pool(connection_class=Connection, kwargs=settings, timeout=timeout, open=True, **sizes)
 
 
 def _fetch(pool: Any, query: str, values: tuple[object, ...]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The store on a Redis server."""
 
+import encodings.idna  # noqa: F401  # the first connection would import it, and a child forked just then would hang
 import math
 import re
 from datetime import timedelta

@@ -1,10 +1,11 @@
 """The store in a SQLite file."""
 
+import functools
 import math
 import os
 import random
 import sqlite3
-import threading
+import sysconfig
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from typing import Any
 
 from .. import _validate
 from .._errors import StoreError
+from .._runtime import forks
 from .._storage.store import FORMAT, KEEP, Row, Space, Step, Store, T
 
 _APPLICATION_ID = 0x52747279  # "Rtry"
@@ -25,6 +27,8 @@ _SCHEMA = (
 _SWEEP_EVERY = 256  # writes
 _SWEEP_ROWS = 1024
 _PAGE, _CHECKPOINT_EVERY = 4096, 800  # bytes, and pages
+# A connection closes only once its statements are freed. Free-threaded Python leaves each to its own thread.
+_CACHED_STATEMENTS = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 128
 
 
 class SQLiteStore(Store):
@@ -44,14 +48,13 @@ class SQLiteStore(Store):
             )
         self.address = os.path.realpath(os.path.expanduser(name))
         self._timeout = _validate.period("timeout", timeout)
-        self._lock = threading.RLock()
         self._connections: dict[bool, sqlite3.Connection] = {}
+        # SQLite's locks are not inherited, but its record of them is, so no connection may be open across a fork.
+        self._lock = forks.lock(before_fork=functools.partial(_close, self._connections))
         weakref.finalize(self, _close, self._connections).atexit = False
         self._writes = 0
         self._until_checkpoint = random.SystemRandom().randrange(_CHECKPOINT_EVERY)  # brief processes do their share
         self._swept_to = ("", "")
-        with _fork_lock:
-            _stores.add(self)
 
     def update_many(self, space: Space, steps: Mapping[str, Step[Any]]) -> Mapping[str, Any]:
         def change(db: sqlite3.Connection) -> Mapping[str, Any]:
@@ -150,7 +153,9 @@ class SQLiteStore(Store):
             os.close(os.open(self.address, os.O_CREAT | os.O_EXCL, 0o600))
         except FileExistsError:
             pass
-        db = sqlite3.connect(self.address, timeout=0, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            self.address, timeout=0, isolation_level=None, check_same_thread=False, cached_statements=_CACHED_STATEMENTS
+        )
         try:
             db.text_factory = lambda raw: raw.decode(errors="replace")  # a damaged row must not block the rest
             if not self._is_store(db):
@@ -183,27 +188,3 @@ class SQLiteStore(Store):
 def _close(connections: dict[bool, sqlite3.Connection]) -> None:
     while connections:
         connections.popitem()[1].close()
-
-
-# SQLite's locks are not inherited, but its record of them is, so no connection may be open across a fork.
-_stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
-_fork_lock = threading.RLock()
-_forking: list[SQLiteStore] = []
-
-
-def _before_fork() -> None:
-    _fork_lock.acquire()
-    for store in list(_stores):
-        store._lock.acquire()
-        _forking.append(store)
-        store.close()
-
-
-def _after_fork() -> None:
-    while _forking:
-        _forking.pop()._lock.release()
-    _fork_lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
