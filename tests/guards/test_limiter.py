@@ -294,3 +294,25 @@ class TestUsed:
 
     def test_it_needs_an_estimate(self):
         assert "used needs cost" in str(caught(RateLimiter, 5, used=len))
+
+
+def test_an_error_in_the_users_clock_reaches_the_task_that_waits_for_a_pause(run):
+    class Sleepless:
+        monotonic = time = staticmethod(lambda: 0.0)
+
+        def sleep(self, seconds):
+            raise NotImplementedError("this clock does not sleep")
+
+        async def asleep(self, seconds):
+            self.sleep(seconds)
+
+    async def throttled():
+        return FakeResponse(429, {"Retry-After": "5"})
+
+    async def main():
+        policy = retry_policy(limiter=RateLimiter(100), max_tries=1, clock=Sleepless())
+        await policy.acall(throttled)
+        with pytest.raises(NotImplementedError, match="does not sleep"):
+            await policy.acall(throttled)
+
+    run(main)

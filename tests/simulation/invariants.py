@@ -43,7 +43,9 @@ def lost_work(interpreter, replays_met_faults=False):
     stuck = [record for record in records if record.state == "dead" or record.reason == "unverified"]
     if replays_met_faults and any(record.replays for record in records):
         stuck = records  # they go on failing, or wait for a call that does
-    kept = {record.function.partition(":")[2] for record in stuck if record.in_doubt or replays_met_faults}
+    # So is one that the server refused for good when an outer retry made it again.
+    stuck = [record for record in stuck if record.in_doubt or record.detail == "status 400" or replays_met_faults]
+    kept = {record.function.partition(":")[2] for record in stuck}
     for call in interpreter.program.root.walk():
         missing = call.id in interpreter.reports.parked and [write for write in needed(call) if not applied[write]]
         if missing and f"call_{call.id}" not in kept:

@@ -118,7 +118,8 @@ class Worker(Interpreter):
         self.world.now += seconds
 
     async def asleep(self, seconds):
-        self.keeper.tend(), self.reach("in a wait")
+        with contextlib.suppress(Crash):  # it may be in a task that nobody awaits, so it dies at its next step
+            self.keeper.tend(), self.reach("in a wait")
         end = self.world.now + seconds
         await asyncio.sleep(seconds)
         self.world.now = max(self.world.now, end)

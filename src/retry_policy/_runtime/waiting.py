@@ -98,15 +98,29 @@ async def nap(signal: Signal, clock: Clock, seconds: float) -> None:
     if clock is REAL:
         await signal.wait(seconds)
     elif isinstance(signal, TaskSignal):
-        cancel = loops.after(loops.running(), clock.asleep, seconds, signal.set)
-        try:
-            await signal.wait()
-        finally:
-            cancel()
+        await _nap_in_a_task(signal, clock, seconds)
     elif isinstance(clock, VirtualClock):
         clock._nap(seconds, signal)
     else:
         clock.sleep(seconds)
+
+
+async def _nap_in_a_task(signal: TaskSignal, clock: Clock, seconds: float) -> None:
+    errors: list[Exception] = []
+
+    async def sleep(seconds: float) -> None:
+        try:
+            await clock.asleep(seconds)
+        except Exception as error:  # nobody awaits this task, so the sleeper raises it
+            errors.append(error)
+
+    cancel = loops.after(loops.running(), sleep, seconds, signal.set)
+    try:
+        await signal.wait()
+    finally:
+        cancel()
+    if errors:
+        raise errors.pop()
 
 
 def start_timeout(clock: Clock, seconds: float) -> Callable[[BaseException | None], bool]:
