@@ -9,6 +9,7 @@ import pytest
 import redis
 
 from retry_policy import CircuitBreaker, PendingQueue, RateLimiter, StoreError, retry_policy
+from retry_policy._runtime import forks
 from retry_policy._storage.store import Row, Space
 from retry_policy.stores import RedisStore
 from tests.support.redis_server import RedisServer, free_port
@@ -111,3 +112,16 @@ def test_without_the_extra():
         "import sys; sys.modules['redis'] = None; from retry_policy.stores import RedisStore; RedisStore('redis://')"
     )
     assert "the `redis` extra" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+
+
+def test_a_command_holds_forks_back(redis_url, monkeypatch):
+    held, execute = [], redis.Redis.execute_command
+
+    def watched(*args, **kwargs):
+        held.append(forks.this_thread.lock._is_owned())
+        return execute(*args, **kwargs)
+
+    monkeypatch.setattr(redis.Redis, "execute_command", watched)
+    with RedisStore(redis_url, prefix="forks") as store:
+        store.now()
+    assert held and all(held)

@@ -1,4 +1,4 @@
-"""Holding a fork back while a thread is inside a C library, whose locks the child would find taken for ever."""
+"""Holding a fork back while a thread is inside a driver, whose locks the child would find taken for ever."""
 
 import os
 import threading
@@ -15,6 +15,16 @@ def lock(before_fork: Callable[[], object] | None = None) -> "threading.RLock":
     with _forking:
         _locks[new := threading.RLock()] = before_fork
     return new
+
+
+class _OfThisThread(threading.local):
+    """A lock for each thread, for work that must hold a fork back but not other threads."""
+
+    def __init__(self) -> None:
+        self.lock = lock()
+
+
+this_thread = _OfThisThread()
 
 
 def _take_all() -> None:

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 
 from .. import _validate
 from .._errors import StoreError
+from .._runtime import forks
 from .._runtime.names import full_name
 from .._storage.store import FORMAT, KEEP, Space
 from .._storage.swapping import Answer, Swap, SwappingStore
@@ -162,7 +163,8 @@ class RedisStore(SwappingStore):
 
     def _send(self, command: Any, *args: object) -> Any:
         try:
-            return command(*args)
+            with forks.this_thread.lock:  # redis-py has locks that a child would find taken
+                return command(*args)
         except self._errors as error:
             raise StoreError(f"{self!r} can't be used: {type(error).__name__}: {error}") from error
 
